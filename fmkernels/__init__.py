@@ -14,6 +14,7 @@ from fmkernels.coupling import (
 )
 from fmkernels.field import conditional_velocity, marginal_log_prob, marginal_velocity
 from fmkernels.manifolds.geodesic import GeodesicPath
+from fmkernels.mean_flow import mean_flow_loss, mean_flow_sample, sample_time_pair
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.noise import lazy_noise
 from fmkernels.paths import (
@@ -46,12 +47,9 @@ from fmkernels.training import (
     flow_matching_loss,
     fused_flow_matching,
     interpolate,
-    mean_flow_loss,
-    mean_flow_sample,
     regression_loss,
     sample_path,
     sample_time,
-    sample_time_pair,
     target_velocity,
 )
 

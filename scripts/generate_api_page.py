@@ -11,7 +11,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
 # By the prefix of the defining module. The first match counts.
 SECTIONS = {
-    "[MeanFlow and attention](mean-flow.md)": ("attention", "training.mean_flow"),
+    "[MeanFlow and attention](mean-flow.md)": ("attention", "mean_flow"),
     "[Riemannian flows](manifolds.md)": ("manifolds",),
     "[Discrete flows](discrete.md)": ("discrete",),
     "[Training](training.md)": ("training", "ops"),

@@ -12,6 +12,7 @@ LAYERS = [
     ["__init__"],
     ["dropin"],
     ["reference"],
+    ["mean_flow"],
     ["training"],
     ["sampling", "coupling", "field", "discrete", "manifolds", "attention"],
     ["paths"],

@@ -19,7 +19,7 @@ from fmkernels.ops.scalars import nan_where
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.sampling.loop import check_batch, check_output
 from fmkernels.training.interpolation import sample_path
-from fmkernels.training.model_jvp import compute_model_jvp
+from fmkernels.mean_flow.model_jvp import compute_model_jvp
 
 _ADAPTIVE_OFFSETS = {"adaptive": 0.01, "adaptive_mean": 0.001}
 
