@@ -1,7 +1,7 @@
 """Sampling: a method is a sequence of stages, and one solver runs each stage as a fused pass."""
 
 from fmkernels.sampling.euler import euler_step
-from fmkernels.sampling.graph_sampler import GraphSampler
+from fmkernels.sampling.graphs import GraphSampler
 from fmkernels.sampling.grids import time_grid
 from fmkernels.sampling.guidance import APG, Guidance
 from fmkernels.sampling.jacobian_trace import divergence

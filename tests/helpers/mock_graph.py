@@ -32,7 +32,7 @@ class MockGraph(TorchDispatchMode):
 
 
 class MockGraphRuntime:
-    """Replaces `fmkernels.sampling.graph_capture.GraphRuntime`."""
+    """Replaces `fmkernels.sampling.graphs.runtime.GraphRuntime`."""
 
     def __init__(self, device):
         self.acquire = contextlib.nullcontext

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
-from fmkernels.sampling import graph_capture
-from fmkernels.sampling.graph_signature import Opaque, Signature
-from fmkernels.sampling.graph_solve import CapturedSolve
+from fmkernels.sampling.graphs import runtime as graph_capture
+from fmkernels.sampling.graphs.signature import Opaque, Signature
+from fmkernels.sampling.graphs.captured_solve import CapturedSolve
 from fmkernels.sampling.loop import sample
 from fmkernels.sampling.structure import Structure
 

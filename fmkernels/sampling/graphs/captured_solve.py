@@ -11,8 +11,8 @@ from torch import Tensor
 from fmkernels._torch_compat import get_version
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.noise import lazy_noise
-from fmkernels.sampling.graph_capture import GraphRuntime
-from fmkernels.sampling.graph_signature import Signature
+from fmkernels.sampling.graphs.runtime import GraphRuntime
+from fmkernels.sampling.graphs.signature import Signature
 
 
 def _clone_result(result: Any) -> Any:

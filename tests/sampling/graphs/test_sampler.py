@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fmkernels as fm
-from fmkernels.sampling import graph_capture
+from fmkernels.sampling.graphs import runtime as graph_capture
 from tests.helpers.mock_graph import MockGraphRuntime
 
 requires_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="requires a GPU")
