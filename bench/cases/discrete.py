@@ -9,6 +9,7 @@ import fmkernels as fm
 from bench.harness import COPY, OURS, Case, Target, Workload
 
 ORIGINAL, COMPILED, CROSS_ENTROPY = "flow_matching", "flow_matching, compiled", "torch cross entropy"
+LIGER = "Liger cross entropy"
 LOSS, SLICED_LOSS = "loss and gradient", "loss and gradient, padded vocabulary"
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -36,16 +37,22 @@ def build_loss(shape, dtype, padding, device):
         loss = MixturePathGeneralizedKL(create_original_path())
         return torch.compile(loss, dynamic=False) if is_compiled else loss
 
+    def compute_liger_loss():
+        from liger_kernel.transformers import LigerCrossEntropyLoss
+
+        return LigerCrossEntropyLoss()(logits.flatten(0, 1), data.flatten())
+
     losses = {
         OURS: lambda: fm.discrete.generalized_kl_loss(logits, data, x_t, t),
         ORIGINAL: lambda: get_original_loss(False)(logits, data, x_t, t),
         COMPILED: lambda: get_original_loss(True)(logits, data, x_t, t),
         CROSS_ENTROPY: lambda: F.cross_entropy(logits.flatten(0, 1), data.flatten()),
+        LIGER: compute_liger_loss,
     }
 
     def check_result(name, gradient):
         rows = logits[-1:, -16:].detach().double().requires_grad_()
-        if name == CROSS_ENTROPY:
+        if name in (CROSS_ENTROPY, LIGER):
             loss = F.cross_entropy(rows[0], data[-1, -16:], reduction="sum")
         else:
             tokens = data[-1:, -16:], x_t[-1:, -16:]
@@ -93,16 +100,16 @@ for device_type, operation, dtype_name, shape, baselines in [
     ("cpu", LOSS, "fp32", (4, 256, 50257), [ORIGINAL, CROSS_ENTROPY]),
     ("cpu", LOSS, "bf16", (4, 256, 50257), [ORIGINAL, CROSS_ENTROPY]),
     ("cpu", LOSS, "fp32", (256, 64, 18), [ORIGINAL]),
-    ("cuda", LOSS, "bf16", (8, 1024, 50257), [ORIGINAL, COMPILED, CROSS_ENTROPY]),
+    ("cuda", LOSS, "bf16", (8, 1024, 50257), [ORIGINAL, COMPILED, CROSS_ENTROPY, LIGER]),
     ("cuda", SLICED_LOSS, "bf16", (8, 1024, 50257), [ORIGINAL]),
-    ("cuda", LOSS, "fp32", (4, 512, 151936), [ORIGINAL]),
-    ("cuda", LOSS, "bf16", (128, 3072, 257), [ORIGINAL]),
+    ("cuda", LOSS, "fp32", (4, 512, 151936), [ORIGINAL, LIGER]),
+    ("cuda", LOSS, "bf16", (128, 3072, 257), [ORIGINAL, LIGER]),
     ("cuda", LOSS, "fp32", (256, 64, 18), [ORIGINAL]),
 ]:
     build = functools.partial(build_loss, shape, DTYPES[dtype_name], 47 if operation == SLICED_LOSS else 0)
     CASES.append(Case(operation, format_size(dtype_name, shape), baselines, build, [device_type]))
 TARGETS += [Target(LOSS, [format_size(name, (4, 256, 50257))], [ORIGINAL], 2) for name in DTYPES]
-for baseline, speedup in [(COPY, 0.85), (ORIGINAL, 5), (COMPILED, 1.3)]:
+for baseline, speedup in [(COPY, 0.85), (ORIGINAL, 5), (COMPILED, 1.3), (LIGER, 1)]:
     TARGETS += [
         Target(LOSS, ["bf16 [8,1024,50257]"], [baseline], speedup, "cuda", x) for x in ("wall", "gpu")
     ]
