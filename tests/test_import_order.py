@@ -15,6 +15,7 @@ LAYERS = [
     ["mean_flow"],
     ["training"],
     ["sampling", "coupling", "field", "discrete", "manifolds", "attention"],
+    ["model"],
     ["paths"],
     ["ops"],
     ["backends"],

@@ -11,11 +11,11 @@ from torch import Tensor
 from fmkernels.discrete.schedule import validate_mixture_path
 from fmkernels.discrete.steps import euler_step, validate_step_options
 from fmkernels.discrete.validation import align_coefficient, check_logits, check_tokens, expand_mask
+from fmkernels.model.structure import unwrap_output
 from fmkernels.ops import validation
 from fmkernels.paths import LINEAR, Path
 from fmkernels.sampling.grids import make_uniform_grid, validate_grid
 from fmkernels.sampling.model_calls import Model, bind_models
-from fmkernels.sampling.structure import unwrap_output
 
 
 def _resolve_times(steps: Any, times: Any, path: Path) -> list[float]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fmkernels._torch_compat import get_dispatch_mode_count
 from fmkernels.formula import Program, coefficient, field, formula, less, program, reduce_sum, time
+from fmkernels.mean_flow.model_jvp import compute_model_jvp
 from fmkernels.ops import run, validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.routing import has_memory
@@ -19,7 +20,6 @@ from fmkernels.ops.scalars import nan_where
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.sampling.loop import check_batch, check_output
 from fmkernels.training.interpolation import sample_path
-from fmkernels.mean_flow.model_jvp import compute_model_jvp
 
 _ADAPTIVE_OFFSETS = {"adaptive": 0.01, "adaptive_mean": 0.001}
 

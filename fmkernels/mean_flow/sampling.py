@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmkernels.mean_flow.loss import check_model_arguments
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.sampling.euler import euler_step
 from fmkernels.sampling.grids import validate_grid
 from fmkernels.sampling.loop import check_output
-from fmkernels.mean_flow.loss import check_model_arguments
 from fmkernels.training.times import sample_time
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fmkernels._torch_compat import get_version
+from fmkernels.model.structure import check_leaf, unwrap_output
+from fmkernels.model.writes import is_traced
 from fmkernels.sampling.model_calls import BoundModels, Model
 from fmkernels.sampling.solver import Solver
 from fmkernels.sampling.stage import Stage
-from fmkernels.sampling.state import is_traced
-from fmkernels.sampling.structure import check_leaf, unwrap_output
 from fmkernels.sampling.time_tensors import iterate_time_tensors
 
 _MODEL_WROTE_X = "by the model, but it is the solver's state; use an out-of-place op, or clone x first"

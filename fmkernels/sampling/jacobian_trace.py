@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fmkernels._torch_compat import compute_vjp
+from fmkernels.model.structure import unwrap_output
 from fmkernels.ops import validation
 from fmkernels.sampling.loop import check_batch, check_output
 from fmkernels.sampling.model_calls import bind_models
-from fmkernels.sampling.structure import unwrap_output
 
 MAX_DEFAULT_EXACT_SIZE = 64
 """Above this many elements per sample, the caller must choose between the exact trace and an estimate."""

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmkernels.model.structure import check_leaf
+from fmkernels.model.writes import call_outside_inference_mode, copy_tensor
 from fmkernels.ops import run, validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.operands import align_left
@@ -14,8 +16,7 @@ from fmkernels.sampling.guidance_program import GuidanceSpec, GuidanceState
 from fmkernels.sampling.masks import Inpaint, InpaintSchedule, check_mask, count_unmasked
 from fmkernels.sampling.stage import Stage
 from fmkernels.sampling.stage_program import StateSpec, build_log_density_program
-from fmkernels.sampling.state import State, StepFunction, call_outside_inference_mode, copy_tensor
-from fmkernels.sampling.structure import check_leaf
+from fmkernels.sampling.state import State, StepFunction
 
 
 class Leaf(State):

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmkernels.model.structure import Structure
 from fmkernels.ops import validation
 from fmkernels.ops.operands import align_left
 from fmkernels.sampling.flow import Flow
-from fmkernels.sampling.structure import Structure
 
 
 @dataclass(frozen=True, eq=False)

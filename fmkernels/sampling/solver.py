@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from fmkernels._torch_compat import get_version
+from fmkernels.model.structure import Structure, unwrap_output
+from fmkernels.model.writes import copy_tensor
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.noise import lazy_noise
@@ -28,8 +30,6 @@ from fmkernels.sampling.methods import (
 )
 from fmkernels.sampling.sde import reject_direction
 from fmkernels.sampling.stage import Stage
-from fmkernels.sampling.state import copy_tensor
-from fmkernels.sampling.structure import Structure, unwrap_output
 
 
 def _check_manifold_options(method: MethodSpec, prediction: str, inpaint: Inpaint | None) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from torch.compiler import is_compiling
 
 from fmkernels._torch_compat import is_transform_active
+from fmkernels.model.writes import call_outside_inference_mode
 from fmkernels.ops import run
 from fmkernels.ops.dispatch import bind_program
 from fmkernels.sampling.guidance_program import GuidanceSpec
@@ -25,24 +26,6 @@ from fmkernels.sampling.stage_program import StateSpec, build_residual_program, 
 
 type StepFunction = Callable[[Stage, Any, Any], Tensor]
 """From a stage and the conditional and unconditional outputs to the next `visible`."""
-
-
-def call_outside_inference_mode[Result](function: Callable[..., Result], *arguments: Any) -> Result:
-    """Calls `function` so that its results have version counters, which inference tensors lack."""
-    if is_compiling() or not is_inference_mode_enabled():
-        return function(*arguments)
-    with torch.inference_mode(False):
-        torch.set_grad_enabled(False)  # The context manager restores it.
-        return function(*arguments)
-
-
-def is_traced() -> bool:
-    """Whether torch.compile or a transform is active. Version counters and buffer reuse then do not work."""
-    return is_compiling() or is_transform_active()
-
-
-def copy_tensor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return call_outside_inference_mode(lambda: tensor.to(dtype, copy=True))
 
 
 class State:

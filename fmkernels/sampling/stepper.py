@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from fmkernels.model.writes import copy_tensor, is_traced
 from fmkernels.sampling.solver import Solver
-from fmkernels.sampling.state import copy_tensor, is_traced
 
 
 class Stepper(Solver):

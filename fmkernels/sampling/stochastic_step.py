@@ -19,6 +19,7 @@ from fmkernels.formula import (
     store,
     time,
 )
+from fmkernels.model.writes import is_traced
 from fmkernels.ops import run, validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.noise import lazy_noise
@@ -32,7 +33,6 @@ from fmkernels.sampling.sde import (
     reject_direction,
     validate_noise_scale,
 )
-from fmkernels.sampling.state import is_traced
 
 
 @formula

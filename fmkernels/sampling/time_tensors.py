@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmkernels.model.writes import is_traced
 from fmkernels.sampling.solver import Solver
-from fmkernels.sampling.state import is_traced
 
 _MAX_TABLE_ROWS, _MAX_TABLE_ELEMENTS = 64, 1 << 18
 _MIN_TABLE_ROWS = 5  # A table costs about as much host time as four fills.

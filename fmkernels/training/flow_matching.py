@@ -9,11 +9,11 @@ from torch import Tensor
 from fmkernels import sampling
 from fmkernels.manifolds import Euclidean, Manifold
 from fmkernels.manifolds.geodesic import GeodesicPath
+from fmkernels.model.structure import Structure
 from fmkernels.ops import validation
 from fmkernels.ops.noise import lazy_noise
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.paths.shift import shift_time
-from fmkernels.sampling.structure import Structure
 from fmkernels.training.interpolation import interpolate
 from fmkernels.training.loss_options import validate_loss_options
 from fmkernels.training.losses import flow_matching_loss

@@ -7,15 +7,23 @@ from torch import Tensor
 
 from fmkernels.ops import validation
 
+type State = Any
+"""A tensor, or a flat tuple, list or dict of tensors. A union would make each caller narrow the result."""
 
-def unwrap_output(output: Any) -> Any:
-    """The prediction inside a model's output: its `sample` attribute, or the element of a 1-tuple."""
+OUTPUT_ATTRIBUTES = ("sample", "logits")
+
+
+def unwrap_output(output: object, attributes: Sequence[str] = OUTPUT_ATTRIBUTES) -> Any:
+    """Returns the element of a 1-tuple, or the first of `attributes` that `output` has, or `output`."""
     if isinstance(output, (tuple, list)) and len(output) == 1:
         return output[0]
-    return getattr(output, "sample", output)
+    for attribute in attributes:
+        if (prediction := getattr(output, attribute, None)) is not None:
+            return prediction
+    return output
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, Mapping):
         return f"a dict with the keys {list(value)}"
     if isinstance(value, (tuple, list)):
@@ -26,8 +34,10 @@ def _describe(value: Any) -> str:
 class Structure:
     """Converts between the container of a state `x` and its leaves. Error messages call the state `name`."""
 
-    def __init__(self, x: Any, name: str = "x") -> None:
-        self._name = name
+    def __init__(
+        self, x: State, name: str = "x", output_attributes: Sequence[str] = OUTPUT_ATTRIBUTES
+    ) -> None:
+        self._name, self._output_attributes = name, output_attributes
         self.is_dict = not isinstance(x, Tensor) and isinstance(x, Mapping)
         self.is_tensor = not self.is_dict and not isinstance(x, (tuple, list))
         self.keys: list[Any] = [None] if self.is_tensor else list(x if self.is_dict else range(len(x)))
@@ -36,10 +46,12 @@ class Structure:
         if not self.keys:
             raise ValueError(f"{name} must hold at least one tensor; got {_describe(x)}")
 
-    def get_leaf_names(self, name: str) -> list[str]:
+    def get_leaf_names(self, name: str | None = None) -> list[str]:
+        """Returns `name` followed by each leaf's subscript. The default is the name of the state."""
+        name = self._name if name is None else name
         return [name] if self.is_tensor else [f"{name}[{key!r}]" for key in self.keys]
 
-    def pack(self, leaves: Sequence[Any]) -> Any:
+    def pack(self, leaves: Sequence[object]) -> State:
         if self.is_tensor:
             return leaves[0]
         if self.is_dict:
@@ -73,10 +85,12 @@ class Structure:
 
     def flatten_output(self, name: str, output: Any) -> Sequence[Any]:
         """The leaves of a model's output, which may be wrapped as `unwrap_output` describes."""
+        if self.is_tensor and isinstance(output, Tensor):
+            return (output,)
         leaves = self._match_leaves(output)
         if leaves is not None and isinstance(leaves[0], Tensor):
             return leaves
-        unwrapped = unwrap_output(output)
+        unwrapped = unwrap_output(output, self._output_attributes)
         return self.flatten(name, unwrapped if self._match_leaves(unwrapped) is not None else output)
 
     def broadcast(self, name: str, option: Any) -> Sequence[Any]:
