@@ -18,7 +18,6 @@ from triton.runtime.jit import JITFunction
 import fmkernels as fm
 from bench.measure import measure_wall_time
 from bench.report import format_table
-from fmkernels.ops.lazy import HostSeededNoise
 from tests.helpers.mock_gpu import install_mock_gpu_driver
 
 CPU = torch.device("cpu")
@@ -28,7 +27,7 @@ def build_calls(shape, dtype=torch.float32):
     """{operation: (ours, baseline)}."""
     data, given_noise, pred = (torch.randn(shape, dtype=dtype) for _ in range(3))
     pred.requires_grad_()
-    t, noise = torch.rand(shape[0]), HostSeededNoise(torch.tensor(5), data.shape, CPU)
+    t, noise = torch.rand(shape[0]), fm.lazy_noise(data)
 
     def compute_loss():
         return fm.flow_matching_loss(pred, noise, data, t)

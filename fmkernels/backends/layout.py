@@ -19,7 +19,6 @@ class OperandSpec(NamedTuple):
     kind: Literal["tensor", "noise", "number"]
     dtype: torch.dtype = torch.float32
     strides: Strides = ()  # One for each axis of the fields, 0 where it is broadcast; none for a number.
-    is_seed_on_host: bool = False  # For noise whose seed a GPU kernel takes by value.
 
 
 class KernelSpec(NamedTuple):

@@ -107,7 +107,7 @@ class BackwardPass:
         operands.update(zip(self.other_names, ctx.others))
         operands.update(zip(self.grad_output_names, grad_outputs))
         for name, seed in zip(self.noise_names, saved[len(self.tensor_names) :]):
-            operands[name] = operands[name].replace_seed(seed)
+            operands[name] = LazyNoise(seed, operands[name].shape)
 
         gradient = _build_gradient_program(self.program, defined, *self.specs)
         if SHAPE_REFERENCE in gradient.input_names:

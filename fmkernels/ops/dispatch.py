@@ -35,8 +35,8 @@ def _make_guard(value: Any) -> Guard:
         return make_tensor_guard(value)
     kind = type(value)
     if isinstance(value, LazyNoise):
-        shape, device, seed_guard = value.shape, value.device, make_tensor_guard(value.seed)
-        return lambda x: type(x) is kind and x.shape == shape and x.device == device and seed_guard(x.seed)
+        shape, seed_guard = value.shape, make_tensor_guard(value.seed)
+        return lambda x: type(x) is kind and x.shape == shape and seed_guard(x.seed)
     return functools.partial(type.__instancecheck__, kind)
 
 

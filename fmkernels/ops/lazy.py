@@ -1,11 +1,14 @@
 """Noise that is only a seed until a kernel needs its values."""
 
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 from torch import Tensor
 
 from fmkernels import backends
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class LazyNoise:
@@ -34,15 +37,8 @@ class LazyNoise:
         return len(self.shape)
 
     def data_ptr(self) -> int:
-        """The address of the seed."""
+        """Returns the address of the seed, which is what a kernel reads."""
         return self.seed.data_ptr()
-
-    def get_device_seed(self) -> Tensor:
-        """The seed as an int64 scalar on `device`."""
-        return self.seed
-
-    def replace_seed(self, seed: Tensor) -> "LazyNoise":
-        return LazyNoise(seed, self.shape)
 
     def tensor(self) -> Tensor:
         """Generates the values, exactly as each op on the current backend sees them.
@@ -50,9 +46,9 @@ class LazyNoise:
         Returns:
             An fp32 tensor with this shape and device.
         """
-        return torch.ops.fmkernels.noise(self.get_device_seed(), self.shape, backends.forced_backend.name)
+        return torch.ops.fmkernels.noise(self.seed, self.shape, backends.forced_backend.name)
 
-    def _reject_tensor_operation(self, *_: Any) -> NoReturn:
+    def _reject_tensor_operation(self, *_: object) -> NoReturn:
         raise TypeError(
             "LazyNoise holds only a seed, so it supports no indexing or arithmetic; "
             "call noise.tensor() to get its values"
@@ -65,38 +61,12 @@ class LazyNoise:
         return f"LazyNoise(shape={list(self.shape)}, device='{self.device}')"
 
 
-class HostSeededNoise(LazyNoise):
-    """Noise on a GPU whose seed is a CPU scalar. Kernels take the seed by value, so it needs no launch.
-
-    It is a tensor and not an int so that torch.compile does not specialize on its value.
-    """
-
-    __slots__ = ("device",)
-    device: torch.device
-
-    def __init__(self, seed: Tensor, shape: torch.Size, device: torch.device) -> None:
-        self.seed, self.shape, self.device = seed, shape, device
-
-    def get_device_seed(self) -> Tensor:
-        if torch.compiler.is_compiling():
-            return self.seed.to(self.device, non_blocking=True)
-        # Unlike a copy from pageable memory, a fill can be captured in a CUDA graph.
-        return torch.empty((), dtype=torch.int64, device=self.device).fill_(self.seed)
-
-    def replace_seed(self, seed: Tensor) -> LazyNoise:
-        return HostSeededNoise(seed, self.shape, self.device)
-
-    def __reduce__(self) -> tuple:
-        """Saves the seed on `device`, so that torch.load's `map_location` moves the noise."""
-        return LazyNoise, (self.get_device_seed(), self.shape)
-
-
 class ReplicatedNoise(LazyNoise):
     """Noise for a DTensor. Every rank of `mesh` has the same seed."""
 
     __slots__ = ("mesh",)
 
-    def __init__(self, seed: Tensor, shape: torch.Size, mesh: Any) -> None:
+    def __init__(self, seed: Tensor, shape: torch.Size, mesh: "DeviceMesh") -> None:
         self.seed, self.shape, self.mesh = seed, shape, mesh
 
     def __reduce__(self) -> tuple:

@@ -13,8 +13,8 @@ from torch import Tensor
 from fmkernels import backends
 from fmkernels.backends import pairwise as matmul_backend
 from fmkernels.backends.pairwise import Mode, PairwiseResult, PairwiseScores, allocate_result
+from fmkernels.ops.noise import draw_seed
 from fmkernels.ops.tracing import is_traced
-from fmkernels.ops.validation import check_generator
 
 KEY_CHUNK_ELEMENTS = 2**24
 """The most key elements that are converted, gathered or copied between devices at once."""
@@ -108,18 +108,7 @@ def reduce_pairwise(
             key index from the softmax.
         generator: The source of the seed for "draw".
     """
-    seed = draw_integers(2**63 - 1, (), scores.queries.device, generator) if mode == "draw" else None
+    seed = draw_seed(scores.queries.device, generator) if mode == "draw" else None
     if is_traced(scores.queries, scores.keys, scores.bias):
         return PairwiseResult(*_reduce_op([getattr(scores, name) for name in _SCORE_FIELDS], mode, seed))
     return _reduce(scores, mode, seed)
-
-
-def draw_integers(
-    high: int, shape: tuple[int, ...], device: torch.device, generator: torch.Generator | None
-) -> Tensor:
-    """Uniform int64 values below `high` on `device`, from a generator on any device."""
-    check_generator(generator)
-    if generator is None:
-        return torch.randint(high, shape, device=device)
-    values = torch.randint(high, shape, device=generator.device, generator=generator)
-    return values.to(device, non_blocking=values.is_cpu)

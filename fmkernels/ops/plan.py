@@ -14,7 +14,7 @@ from fmkernels.backends.cpu import launch as cpu
 from fmkernels.backends.layout import KernelSpec, OperandSpec, get_contiguous_strides
 from fmkernels.formula import Program
 from fmkernels.ops import overlap, validation
-from fmkernels.ops.lazy import HostSeededNoise, LazyNoise
+from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.results import Operands, Outputs, allocate_results
 
 
@@ -40,7 +40,7 @@ def _compute_alias_ranges(output: Tensor, operands: Operands) -> list[_AliasRang
 def _describe_operand(value: Any, rank: int) -> OperandSpec:
     if isinstance(value, LazyNoise):
         strides = get_contiguous_strides(value.shape) or (1,)
-        return OperandSpec("noise", strides=strides, is_seed_on_host=isinstance(value, HostSeededNoise))
+        return OperandSpec("noise", strides=strides)
     if not isinstance(value, Tensor):
         return OperandSpec("number")
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(value.shape, value.stride()))

@@ -67,7 +67,7 @@ def pack_operands(operands: Operands) -> tuple[str, list[Tensor], Sequence[int]]
                 raise ValueError(
                     f"{name} has shape {list(x.shape)}, but other noise has {list(noise_shapes[0])}"
                 )
-            name, x = "~" + name, x.get_device_seed()
+            name, x = "~" + name, x.seed
         elif isinstance(x, bool):
             x = torch.full((), x, dtype=torch.bool, device=device)
         elif isinstance(x, _NUMBER_TYPES):

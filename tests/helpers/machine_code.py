@@ -16,7 +16,6 @@ import triton
 
 import fmkernels as fm
 from fmkernels.backends.triton import indexing
-from fmkernels.ops.lazy import HostSeededNoise
 from tests.helpers.mock_gpu import install_mock_gpu_driver
 
 IMAGES, LATENTS, TOKENS = (128, 3, 32, 32), (8, 16, 128, 128), (8, 4096, 64)
@@ -25,7 +24,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 def run_training_ops(shape, dtype, lazy=True, time_rank=1, width=None, **options):
     data, pred = torch.empty(2, shape[0] + 7 & -8, *shape[1:], dtype=dtype)[:, : shape[0], ..., :width]
-    noise = HostSeededNoise(torch.tensor(5), data.shape, data.device) if lazy else torch.empty_like(data)
+    noise = fm.lazy_noise(data, seed=5) if lazy else torch.empty_like(data)
     t = torch.rand(shape[:time_rank])
     fm.interpolate(noise, data, t)
     fm.flow_matching_loss(pred.requires_grad_(), noise, data, t, **options).sum().backward()

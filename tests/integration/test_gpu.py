@@ -102,7 +102,7 @@ class TestOnGPU:
     def test_kernel_counts(self):
         data = torch.randn(8, 256, device="cuda")
         noise, t = fm.lazy_noise(data), torch.rand(8, device="cuda")
-        assert list_kernels(lambda: fm.lazy_noise(data)) == []
+        assert len(list_kernels(lambda: fm.lazy_noise(data))) == 1
         assert len(list_kernels(lambda: fm.sample_time(8, device="cuda"))) == 1
         assert list_kernels(lambda: fm.flow_matching_loss(data, noise, data, t)) == [
             "flow_matching_loss_kernel"

@@ -1,46 +1,29 @@
-"""The seed of lazy noise: how it is drawn on the host, and how autograd saves it."""
+"""The seed of lazy noise: how it is drawn, and how autograd saves it."""
 
 import itertools
 import pickle
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import fmkernels as fm
-from fmkernels.ops.lazy import HostSeededNoise
-from fmkernels.ops.noise import draw_host_seed
 
 
-class MockGPUGenerator:
-    def __init__(self, seed):
-        self.seed, self.offset = seed, 0
+def test_seeds_differ_across_calls_ranks_and_threads():
+    def draw_seed(generator):
+        return fm.lazy_noise(torch.empty(1), generator=generator).seed.item()
 
-    def initial_seed(self):
-        return self.seed
-
-    def get_offset(self):
-        offset = self.offset
-        time.sleep(0)  # Lets another thread run before set_offset.
-        return offset
-
-    def set_offset(self, offset):
-        assert offset % 4 == 0
-        self.offset = offset
-
-
-def test_host_seeds_differ_across_calls_ranks_and_threads():
-    generators = [MockGPUGenerator(seed) for seed in range(8)]
+    generators = [torch.Generator().manual_seed(seed) for seed in range(8)]
     with ThreadPoolExecutor(4) as pool:
-        seeds = list(pool.map(draw_host_seed, [x for x in generators for _ in range(100)]))
+        seeds = list(pool.map(draw_seed, [x for x in generators for _ in range(100)]))
     assert len({*seeds, *range(8)}) == 808
-    assert draw_host_seed(MockGPUGenerator(0)) in seeds[:100]
+    assert draw_seed(torch.Generator().manual_seed(0)) in seeds[:100]
 
 
-def test_host_seeded_noise_compiles_once_and_pickles():
+def test_noise_compiles_once_and_pickles():
     data = torch.zeros(2, 5)
-    first, second = (HostSeededNoise(torch.tensor(seed), data.shape, data.device) for seed in (3, 4))
+    first, second = (fm.lazy_noise(data, seed=seed) for seed in (3, 4))
     compiled = torch.compile(lambda x: fm.interpolate(x, data, 0.0), fullgraph=True, backend="aot_eager")
     compiled(first)
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -70,13 +70,11 @@ class KernelGenerator:
         self.tensor_positions.append(position)
         return self.source.add_pointer(name, is_contiguous=is_contiguous)
 
-    def _add_scalar(self, position: int, name: str, dtype: str) -> str:
+    def _add_scalar(self, position: int, name: str) -> str:
         self.scalar_positions.append(position)
-        return self.source.add_scalar(name, dtype)
+        return self.source.add_scalar(name)
 
     def _add_seed(self, position: int, name: str) -> str:
-        if self.spec.inputs[position].is_seed_on_host:
-            return self._add_scalar(position, name, "tl.int64")
         return self.source.add_variable(name, f"tl.load({self._add_pointer(position, name)})")
 
     @contextlib.contextmanager
@@ -126,7 +124,7 @@ class KernelGenerator:
             kind, strides = self.spec.inputs[position].kind, self.space.strides[position]
             is_time = self.program.roles[name] == "time"
             if kind == "number":
-                variables[name] = x = self._add_scalar(position, name, "tl.float32")
+                variables[name] = x = self._add_scalar(position, name)
                 conversions += _format_conversion(x, f"tl.full((), {x}, tl.float32)", is_time)
                 continue
             variables[name] = x = self.source.reserve_name(name)

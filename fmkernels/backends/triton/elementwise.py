@@ -1,8 +1,8 @@
 """Runs a program as one generated kernel, followed by the reduction of any partial sums."""
 
+import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from operator import call
 from typing import Any
 
 import torch
@@ -18,10 +18,6 @@ def _supports_fast_math() -> bool:
     """The approximate logarithm, sine and cosine exist only in code compiled for NVIDIA GPUs."""
     interpreted = triton.knobs.runtime.interpret
     return not interpreted and triton.runtime.driver.active.get_current_target().backend == "cuda"
-
-
-def _read_host_seed(noise: Any) -> int:
-    return noise.seed.item()
 
 
 def _plan_reduction(
@@ -51,10 +47,7 @@ class ElementwiseKernel:
         self.operands = operands
         self.get_tensors = make_item_getter(generator.tensor_positions)
         self.get_scalars = make_item_getter(generator.scalar_positions)
-        self.scalar_converters: list[Callable] = [
-            float if operands[i].kind == "number" else _read_host_seed for i in generator.scalar_positions
-        ]
-        self.device_seed_positions = [i for i in generator.tensor_positions if operands[i].kind == "noise"]
+        self.seed_positions = [i for i in generator.tensor_positions if operands[i].kind == "noise"]
         # On a GPU, checking a time would synchronize, so the kernel turns an invalid one into NaN.
         self.host_time_positions = spec.find_time_tensors() if spec.device.type == "cpu" else []
         self.reductions = [
@@ -67,7 +60,7 @@ class ElementwiseKernel:
         dtypes = [torch.int64 if x.kind == "noise" else x.dtype for x in self.operands]
         for _, _, reduction in self.reductions:
             reduction.precompile()
-        scalars = [0.0 if x.kind == "number" else 0 for x in self.get_scalars(self.operands)]
+        scalars = [0.0 for _ in self.get_scalars(self.operands)]
         self.launcher.precompile([*self.get_tensors(dtypes), *scalars])
 
     def __call__(self, values: list) -> int:
@@ -76,12 +69,11 @@ class ElementwiseKernel:
             if not ((values[position] >= 0) & (values[position] <= 1)).all():
                 return position + 1
         arguments = values.copy()
-        for position in self.device_seed_positions:
+        for position in self.seed_positions:
             arguments[position] = values[position].seed
         for position, _, reduction in self.reductions:
             arguments[position] = reduction.allocate_partials()
-        scalars = [*map(call, self.scalar_converters, self.get_scalars(values))]
-        self.launcher.launch(self.get_tensors(arguments), scalars)
+        self.launcher.launch(self.get_tensors(arguments), [*map(float, self.get_scalars(values))])
         for position, get_divisor, reduction in self.reductions:
             reduction.reduce(arguments[position], values[position], *get_divisor(values))
         return 0
@@ -90,6 +82,12 @@ class ElementwiseKernel:
 def compile_concurrently(device: torch.device, *kernels: Any) -> None:
     """Compiles `ElementwiseKernel`s on a thread each, which shortens the first call of an op with several."""
     device_index = device.index if device.type == "cuda" else -1
-    with torch.cuda.device(device_index), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+    with (
+        # A pool takes no work after the main thread has ended. Each kernel then compiles when it is launched.
+        contextlib.suppress(RuntimeError),
+        torch.cuda.device(device_index),
+        ThreadPoolExecutor() as pool,
+        triton.AsyncCompileMode(pool),
+    ):
         for kernel in kernels:
             kernel.precompile()

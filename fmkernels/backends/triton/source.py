@@ -36,7 +36,7 @@ class KernelSource:
     def __init__(self, name: str, use_int64_indices: bool) -> None:
         self.name, self.index_bits = name, 64 if use_int64_indices else 32
         self.pointers: dict[str, bool] = {}  # Whether the kernel gains from the pointer's alignment.
-        self.scalars: dict[str, str] = {}  # The Triton type of each.
+        self.scalars: list[str] = []
         self.integers: dict[str, int] = {}
         self._lines: list[str] = []
         self._names, self._depth = set(_RESERVED_NAMES), 1
@@ -52,8 +52,8 @@ class KernelSource:
         self.pointers[name := self.reserve_name(f"{hint}_ptr")] = is_contiguous
         return name
 
-    def add_scalar(self, hint: str, dtype: str) -> str:
-        self.scalars[name := self.reserve_name(hint)] = dtype
+    def add_scalar(self, hint: str) -> str:
+        self.scalars.append(name := self.reserve_name(hint))
         return name
 
     def add_integer(self, hint: str, value: int) -> str:
@@ -87,7 +87,8 @@ class KernelSource:
         self._depth -= 1
 
     def render(self) -> str:
-        types = self.scalars | dict.fromkeys(self.integers, f"tl.int{self.index_bits}")
+        types = dict.fromkeys(self.scalars, "tl.float32")
+        types |= dict.fromkeys(self.integers, f"tl.int{self.index_bits}")
         parameters = [*self.pointers, *(f"{name}:\0{dtype}" for name, dtype in types.items())]
         signature = textwrap.fill(", ".join(parameters), 110, initial_indent="    ", subsequent_indent="    ")
         return "\n".join([f"def {self.name}(", signature.replace("\0", " "), "):", *self._lines, ""])

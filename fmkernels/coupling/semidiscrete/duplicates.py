@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fmkernels.backends.hashing import hash_int64
 from fmkernels.coupling.semidiscrete.dataset import hash_rows, iterate_float64_chunks
-from fmkernels.ops.pairwise import draw_integers
+from fmkernels.ops.noise import draw_integers
 
 _CDF_BITS = 32
 

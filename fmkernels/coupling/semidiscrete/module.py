@@ -16,7 +16,8 @@ from fmkernels.coupling.semidiscrete.duplicates import draw_duplicates
 from fmkernels.coupling.semidiscrete.fitting import DEFAULT_THRESHOLD, FitProgress, GroupFitter
 from fmkernels.coupling.semidiscrete.progress import ProgressPrinter
 from fmkernels.coupling.semidiscrete.target import TargetDistribution
-from fmkernels.ops.pairwise import draw_integers, reduce_pairwise
+from fmkernels.ops.noise import draw_integers
+from fmkernels.ops.pairwise import reduce_pairwise
 from fmkernels.ops.tracing import is_traced
 from fmkernels.ops.validation import check_count, check_generator, validate_number
 

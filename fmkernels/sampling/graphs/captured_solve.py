@@ -74,7 +74,7 @@ class CapturedSolve:
 
         def draw_noise(like: Tensor) -> LazyNoise:
             self._seed_count += 1
-            return LazyNoise(lazy_noise(like, generator=generator).get_device_seed(), like.shape)
+            return lazy_noise(like, generator=generator)
 
         solve = self._bind_new_buffers()
         versions = list(map(get_version, self._buffers))

@@ -10,7 +10,6 @@ import fmkernels as fm
 from fmkernels.backends.triton import elementwise, source
 from fmkernels.formula import coefficient, field, program, store
 from fmkernels.ops import dispatch, run
-from fmkernels.ops.lazy import HostSeededNoise
 from tests.conftest import force_backend
 
 GOLDEN_DIRECTORY = Path(__file__).parent / "golden"
@@ -18,7 +17,7 @@ GOLDEN_DIRECTORY = Path(__file__).parent / "golden"
 
 def run_loss():
     pred, data = torch.zeros(2, 4, 1024, dtype=torch.bfloat16)
-    noise = HostSeededNoise(torch.tensor(0, device="cpu"), data.shape, data.device)
+    noise = fm.lazy_noise(data, seed=0)
     fm.flow_matching_loss(pred.requires_grad_(), noise, data, torch.rand(4)).backward()
 
 

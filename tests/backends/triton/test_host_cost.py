@@ -15,15 +15,15 @@ def counts():
     return json.loads(run_python("-m", "bench.host_time", "--counts").stdout)
 
 
-# "item" reads lazy noise's seed from a CPU tensor, and "ones_like" is autograd's initial gradient.
+# "ones_like" creates autograd's initial gradient.
 @pytest.mark.parametrize(
     ("size", "operation", "kernels", "torch_ops", "allocations"),
     [
         ("one block", "sample_time", [], ["empty", "uniform_"], 1),
-        ("many blocks", "interpolate", ["interpolate_kernel"], ["item"], 1),
-        ("one block", "loss", [FORWARD], ["item"], 2),
-        ("many blocks", "loss", [FORWARD, REDUCE], ["item"], 3),
-        ("many blocks", "loss and gradient", [FORWARD, REDUCE, BACKWARD], ["item", "ones_like", "item"], 4),
+        ("many blocks", "interpolate", ["interpolate_kernel"], [], 1),
+        ("one block", "loss", [FORWARD], [], 2),
+        ("many blocks", "loss", [FORWARD, REDUCE], [], 3),
+        ("many blocks", "loss and gradient", [FORWARD, REDUCE, BACKWARD], ["ones_like"], 4),
         ("many blocks", "guided Euler step", ["euler_step_kernel"], [], 1),
     ],
 )

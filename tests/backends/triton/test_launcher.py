@@ -9,7 +9,6 @@ from torch.testing import assert_close
 import fmkernels as fm
 from fmkernels.backends.triton.reduction import PartialsReduction
 from fmkernels.backends.triton.source import compute_magic_divisor
-from fmkernels.ops.lazy import HostSeededNoise
 from tests.conftest import force_backend
 
 
@@ -39,10 +38,13 @@ def test_cached_kernel_never_serves_another_alignment_or_dtype():
 
 
 @pytest.mark.parametrize("seed", [0, 1, 16, 2**32, 2**63 - 1, -5])
-def test_seed_passed_by_value_gives_the_same_noise(seed):
+def test_any_64_bit_seed_gives_the_reference_noise(seed):
     data = torch.zeros(3, 50)
-    noise = HostSeededNoise(torch.tensor(seed, device="cpu"), data.shape, data.device)
-    assert torch.equal(fm.interpolate(noise, data, 0.0), fm.lazy_noise(data, seed=seed).tensor())
+    noise = fm.lazy_noise(data, seed=seed)
+    values = noise.tensor()
+    assert torch.equal(fm.interpolate(noise, data, 0.0), values)
+    with fm.use_backend("reference"):
+        assert_close(values, noise.tensor(), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(
