@@ -1,11 +1,11 @@
 """The types that define a benchmark suite: a module of `bench.cases` with lists named CASES and TARGETS."""
 
-import importlib
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
+
+from bench import cases
 
 if TYPE_CHECKING:
     import torch
@@ -47,6 +47,10 @@ class Case:
     build: Callable[["torch.device"], Workload]
     device_types: Sequence[str] = ("cpu", "cuda")
 
+    @property
+    def label(self) -> str:
+        return f"{self.operation} | {self.size}"
+
 
 @dataclass
 class Target:
@@ -54,6 +58,7 @@ class Target:
 
     Attributes:
         metric: "wall" is elapsed time per call. "gpu" is the summed duration of a call's GPU kernels.
+            "peak_bytes" is peak memory: `speedup` is then the smallest baseline's peak divided by ours.
     """
 
     operation: str
@@ -61,14 +66,9 @@ class Target:
     baselines: Sequence[str]
     speedup: float
     device_type: str = "cpu"
-    metric: Literal["wall", "gpu"] = "wall"
+    metric: Literal["wall", "gpu", "peak_bytes"] = "wall"
 
 
 def list_suites() -> list[str]:
     """Returns the names of the modules in `bench.cases`, without importing them."""
-    return [module.name for module in pkgutil.iter_modules(importlib.import_module("bench.cases").__path__)]
-
-
-def load_suite(name: str) -> ModuleType:
-    """Imports a suite by its name in `bench.cases`, or by its full dotted module name."""
-    return importlib.import_module(name if "." in name else f"bench.cases.{name}")
+    return [module.name for module in pkgutil.iter_modules(cases.__path__)]

@@ -1,4 +1,4 @@
-"""Formats the result records of `bench.worker` as Markdown."""
+"""Formats the records of `bench.records` as Markdown."""
 
 import re
 import statistics
@@ -7,27 +7,16 @@ from collections.abc import Sequence
 from heapq import nlargest
 
 from bench.harness import COPY, OURS, Target
+from bench.records import merge_runs
 
-METRICS = {"wall": "wall time", "gpu": "GPU time"}
-
-
-def merge_runs(results: list[dict]) -> list[dict]:
-    """Returns one row per implementation of a case: the median over runs, or the failure if one failed."""
-    groups = defaultdict(list)
-    for result in sorted(results, key=lambda result: result.get("index", -1)):
-        groups[result["suite"], result["operation"], result["size"], result["implementation"]].append(result)
-    return [
-        next((run for run in runs if run["status"] != "passed"), None)
-        or runs[0] | {key: statistics.median(run[key] for run in runs) for key in METRICS if key in runs[0]}
-        for runs in groups.values()
-    ]
+METRICS = {"wall": "wall time", "gpu": "GPU time", "peak_bytes": "peak memory"}
 
 
 def group_by_case(rows: list[dict]) -> dict[tuple[str, str], dict[str, dict]]:
     """Maps (operation, size) to its timed rows, by implementation name."""
     cases: dict[tuple[str, str], dict[str, dict]] = defaultdict(dict)
     for row in rows:
-        if "wall" in row:
+        if "peak_bytes" in row:
             cases[row["operation"], row["size"]][row["implementation"]] = row
     return cases
 
@@ -50,9 +39,11 @@ def format_duration(seconds: float) -> str:
 
 
 def compute_speedup(case: dict[str, dict], baselines: Sequence[str], metric: str) -> float | None:
-    """Returns the fastest baseline's time over ours, or None if one of the times was not measured."""
+    """Returns the best baseline's `metric` divided by ours, or None if one of them was not measured."""
     ours = case.get(OURS, {})
     rows = [ours.get("copy", {}) if name == COPY else case.get(name, {}) for name in baselines]
+    if metric == "peak_bytes" and all(metric in row for row in (ours, *rows)):
+        return max(min(row[metric] for row in rows), 1) / max(ours[metric], 1)  # A call may allocate nothing.
     if not all(row.get(metric) for row in (ours, *rows)):
         return None
     return min(row[metric] for row in rows) / ours[metric]
@@ -65,13 +56,13 @@ def format_timings(rows: list[dict]) -> str:
         for index, (name, row) in enumerate(case.items()):
             speedups = {key: name != OURS and compute_speedup(case, [name], key) for key in METRICS}
             metric = "gpu" if row.get("gpu") else "wall"
-            copy_seconds = row.get("copy", {}).get(metric)
+            copy_seconds = metric in row and row.get("copy", {}).get(metric)
             launch_count = sum(count for count, _ in row.get("kernels", {}).values())
             records.append({
                 "Operation": "" if index else operation,
                 "Size": "" if index else size,
                 "Implementation": name,
-                "Wall time": format_duration(row["wall"]),
+                "Wall time": format_duration(row["wall"]) if "wall" in row else "",
                 "Our speedup": f"{speedups['wall']:.2f}x" if speedups["wall"] else "",
                 "GPU time": format_duration(row["gpu"]) if row.get("gpu") else "",
                 "Our GPU speedup": f"{speedups['gpu']:.2f}x" if speedups["gpu"] else "",
@@ -99,8 +90,8 @@ def format_targets(rows: list[dict], targets: list[Target], device_type: str) ->
         records.append({
             "Operation": target.operation,
             "Size": target.sizes[0] if len(speedups) == 1 else f"{common_prefix}mean of {len(speedups)}",
-            "Against the fastest of": ", ".join(target.baselines),
-            "Metric": METRICS[target.metric] if device_type == "cuda" else "",
+            "Against the best of": ", ".join(target.baselines),
+            "Metric": METRICS[target.metric] if device_type == "cuda" or target.metric != "wall" else "",
             "Target": f"{target.speedup:.3g}x",
             "Measured": f"{measured:.2f}x",
             "Result": "met" if measured >= target.speedup else "missed",
@@ -136,18 +127,37 @@ def format_machine_name(environment: dict) -> str:
     return re.sub(r"\W+", "-", name.lower()).strip("-")
 
 
-def format_page(
-    suite: str, rows: list[dict], targets: list[Target], environment: dict, run_count: int, kernels: bool
-) -> str:
+def get_environment(records: list[dict]) -> dict:
+    return next(record for record in reversed(records) if record["kind"] == "environment")
+
+
+def format_page(suite: str, records: list[dict], environment: dict, kernels: bool) -> str:
+    rows = merge_runs(records)
+    targets = {record["kind"]: record for record in records}.get("suite", {}).get("targets", [])
+    run_count = max(len({record["run"] for record in records if "wall" in record}), 1)
     versions = ", ".join(f"{name} {version}" for name, version in environment["versions"].items())
     machine = "{hardware}, {threads} threads, {instruction_set}; {date}.".format(**environment)
     passed_count = sum(row["status"] == "passed" for row in rows)
     sections = [
         f"### {suite}",
         f"{machine} Runs: {run_count}.\nPython {environment['python']}, {versions}.",
-        format_targets(rows, targets, environment["device_type"]),
+        format_targets(rows, [Target(**target) for target in targets], environment["device_type"]),
         format_timings(rows) or f"{passed_count} of {len(rows)} implementations passed their checks.",
         format_kernels(rows) if kernels else "",
         format_errors(rows),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def format_pages(records: list[dict], kernels: bool = False) -> dict[str, str]:
+    """Returns a Markdown page for each suite that has a result."""
+    suites = dict.fromkeys(record["suite"] for record in records if record["kind"] == "result")
+    return {
+        suite: format_page(
+            suite,
+            [record for record in records if record.get("suite") == suite],
+            get_environment(records),
+            kernels,
+        )
+        for suite in suites
+    }
