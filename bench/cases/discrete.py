@@ -37,17 +37,17 @@ def build_loss(shape, dtype, padding, device):
         loss = MixturePathGeneralizedKL(create_original_path())
         return torch.compile(loss, dynamic=False) if is_compiled else loss
 
-    def compute_liger_loss():
+    def compute_liger_gradient():
         from liger_kernel.transformers import LigerCrossEntropyLoss
 
-        return LigerCrossEntropyLoss()(logits.flatten(0, 1), data.flatten())
+        loss = LigerCrossEntropyLoss()(liger_logits.flatten(0, 1), data.flatten())
+        return torch.autograd.grad(loss, liger_logits)[0]
 
     losses = {
         OURS: lambda: fm.discrete.generalized_kl_loss(logits, data, x_t, t),
         ORIGINAL: lambda: get_original_loss(False)(logits, data, x_t, t),
         COMPILED: lambda: get_original_loss(True)(logits, data, x_t, t),
         CROSS_ENTROPY: lambda: F.cross_entropy(logits.flatten(0, 1), data.flatten()),
-        LIGER: compute_liger_loss,
     }
 
     def check_result(name, gradient):
@@ -62,6 +62,9 @@ def build_loss(shape, dtype, padding, device):
         assert error < 4 * torch.finfo(dtype).eps + 1e-5, error
 
     implementations = {name: lambda f=f: torch.autograd.grad(f(), logits)[0] for name, f in losses.items()}
+    if device.type == "cuda":  # Liger overwrites its logits with their gradient, so it gets a copy.
+        liger_logits = logits.detach().clone().requires_grad_()
+        implementations[LIGER] = compute_liger_gradient
     return Workload(implementations, check_result, bytes_moved=3 * logits.nbytes)
 
 
