@@ -69,6 +69,11 @@ class Manifold:
         shape = (*batch_shape, *point_shape)
         return self._log(x.expand(shape), y.expand(shape))
 
+    def distance(self, x: Tensor, y: Tensor) -> Tensor:
+        """Returns the geodesic distance between `x` and `y`, which broadcast: one value for each point."""
+        u = self.log(x, y)
+        return u.norm(dim=-1) if len(self.get_batch_shape("x", x.shape)) < x.ndim else u.abs()
+
     def project(self, x: Tensor) -> Tensor:
         """Returns the nearest point of the manifold to each point `x` of the ambient space."""
         check_tensor("x", x)
