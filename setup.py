@@ -5,9 +5,10 @@ import platform
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 
-from pybind11.setup_helpers import Pybind11Extension
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
 from setuptools.command.build_ext import build_ext
+from setuptools.modified import newer_group
 
 # Narrowest first: the linker keeps the first copy of an inline function, which must run on any CPU.
 INSTRUCTION_SETS = {"baseline": []}
@@ -23,6 +24,9 @@ KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno"]
 
 class BuildPerInstructionSet(build_ext):
     def build_extension(self, ext):
+        if not (self.force or newer_group(ext.depends, self.get_ext_fullpath(ext.name))):
+            return
+
         def compile_source(instruction_set, source):
             return self.compiler.compile(
                 [source],
@@ -40,8 +44,9 @@ class BuildPerInstructionSet(build_ext):
 native = Pybind11Extension(
     "fmkernels._native",
     sorted(glob("csrc/bindings/*.cpp")),
-    depends=glob("csrc/**/*.*", recursive=True),
+    depends=["setup.py", *glob("csrc/**/*.*", recursive=True)],
     cxx_std=17,
     optional=True,  # Without a compiler the package still installs, warns once, and runs on plain PyTorch.
 )
+ParallelCompile().install()
 setup(ext_modules=[native], cmdclass={"build_ext": BuildPerInstructionSet})

@@ -47,7 +47,7 @@ def build_pytest_command(args: argparse.Namespace, records_path: Path, run_name:
     if args.check_only:
         command.append("--benchmark-disable")
     if args.processes > 1:
-        command += [f"--numprocesses={args.processes}", "--dist=worksteal", "--max-worker-restart=100"]
+        command += [f"--numprocesses={args.processes}", "--maxschedchunk=3", "--max-worker-restart=100"]
     return command
 
 
