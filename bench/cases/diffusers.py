@@ -64,6 +64,11 @@ TARGETS = [
     Target(EULER, [format_size(VIDEO, "bf16")], ["diffusers"], 2),
     Target(UNIPC, [format_size(VIDEO, "bf16")], ["diffusers"], 5),
     *(
+        Target(operation, [format_size(shape, "bf16")], ["diffusers"], 5, "cuda")
+        for operation in SCHEDULERS
+        for shape in (IMAGE, VIDEO)
+    ),
+    *(
         Target(operation, [format_size(SMALL, name)], ["diffusers"], 1)
         for operation in SCHEDULERS
         for name in DTYPES

@@ -105,3 +105,5 @@ for (name, size), create_problem in PROBLEMS.items():
         build = functools.partial(build_training_step, create_problem, "CUDA graph")
         CASES.append(Case(f"{name}, CUDA graph", size, [PLAIN, PLAIN_GRAPH], build, device_types=["cuda"]))
         TARGETS.append(Target(f"{name}, CUDA graph", [size], [PLAIN_GRAPH], 1, "cuda"))
+TARGETS.append(Target("2-D toy, CUDA graph", ["[256,2]"], [PLAIN], 11, "cuda"))
+CASES.sort(key=lambda case: "compiled" in case.operation)  # A short GPU run reaches the captured steps.
