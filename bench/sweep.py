@@ -12,7 +12,7 @@ from bench.harness import OURS
 from bench.measure import profile_kernels
 from bench.report import format_table
 from fmkernels.backends.triton import indexing
-from fmkernels.ops import dispatch
+from fmkernels.ops import plan_cache
 
 SETTINGS = list(itertools.product((1024, 2048, 4096), (2, 4, 8)))
 DEVICE = torch.device("cuda")
@@ -22,7 +22,7 @@ def measure_settings(case_index, settings):
     """The GPU microseconds of each kernel of one case, for each (BLOCK_SIZE, WARP_COUNT)."""
     call, cells = gpu_ops.CASES[case_index].build(DEVICE).implementations[OURS], []
     for indexing.BLOCK_SIZE, indexing.WARP_COUNT in settings:
-        dispatch.plans.clear()
+        plan_cache.plans.clear()
         call()
         kernels = profile_kernels(call, DEVICE).items()
         cells.append(

@@ -19,8 +19,9 @@ get_dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _FAKE_KEY: Any = torch._C._parse_dispatch_key("Fake")
 is_cpp_fake_mode_active = functools.partial(torch._C._dispatch_tls_is_dispatch_key_included, _FAKE_KEY)
 
-# torch.func has no public test for an active transform.
+# torch.func has no public test for an active transform, or for a tensor that one has wrapped.
 is_functorch_active = torch._C._are_functorch_transforms_active
+is_functorch_wrapper = _functorch.is_functorch_wrapped_tensor
 
 # Batched gradients are plain tensors that have no storage, and data_ptr() raises on them.
 has_storage = torch._C._has_storage
@@ -28,8 +29,17 @@ has_storage = torch._C._has_storage
 # A fake tensor has no memory. It may be wrapped, or implemented in C++, so isinstance does not detect it.
 is_fake = fake_tensor.is_fake
 
+# For a tensor of a plain type, these two take a tenth of is_fake's time. torch 2.11 has no C++ fake tensors.
+is_cpp_fake = getattr(torch._C, "_is_fake_tensor", lambda tensor: False)
+is_functional = torch._is_functional_tensor
+
+PLAIN_TENSOR_TYPES = (Tensor, torch.nn.Parameter)
+
 # The tensor types that torch.compile and torch.export trace a plain tensor with.
 TRACING_TENSOR_TYPES = (fake_tensor.FakeTensor, functional_tensor.FunctionalTensor)
+
+# The type of a registered op has no public name.
+OpOverload = torch._ops.OpOverload
 
 # Beta.sample and Gamma.sample take no generator.
 sample_dirichlet = torch._sample_dirichlet
@@ -69,7 +79,7 @@ def get_version(tensor: Tensor) -> int:
 
 def unwrap_functorch(tensor: Tensor) -> Tensor:
     """The tensor inside all torch.func wrappers. The public debug_unwrap is documented for debuggers only."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
+    while is_functorch_wrapper(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
 

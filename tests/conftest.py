@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import fmkernels as fm
 from fmkernels.backends.cpu import library
-from fmkernels.ops import dispatch
+from fmkernels.ops import plan_cache
 from tests.helpers.import_time_tensors import ImportTimeTensorRecorder
 
 GPU = torch.cuda.is_available()
@@ -81,7 +81,7 @@ def force_backend(name):
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         if name in library.INSTRUCTION_SETS:
             patch.setattr(library, "instruction_set", name)
-            patch.setattr(dispatch, "plans", {})
+            patch.setattr(plan_cache, "plans", {})
         if name == "triton" and GPU:
             stack.enter_context(torch.device("cuda"))
         elif name == "triton":

@@ -12,26 +12,11 @@ from torch import Tensor
 from fmkernels._torch_compat import is_functorch_active
 from fmkernels.attention import chunked
 from fmkernels.attention.chunked import AttentionOperands
-from fmkernels.backends import select_backend
+from fmkernels.backends import should_use_triton
+from fmkernels.ops.library import register_op
 
 # A larger head does not fit in the kernel's registers, and is computed in chunks.
 _MAX_KERNEL_HEAD_BYTES = 512
-
-_library = torch.library.Library("fmkernels", "FRAGMENT")
-_library.define(
-    "attention_tangent(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? d_query, Tensor? d_key, "
-    "Tensor? d_value, Tensor? d_mask, Tensor output, bool is_causal, float scale) -> Tensor"
-)
-_library.define(
-    "attention_output(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, "
-    "bool enable_gqa) -> Tensor"
-)
-
-attention_tangent = torch.ops.fmkernels.attention_tangent.default
-"""The differentiable tangent of `output`. The tensors have four dimensions, as in `AttentionOperands`."""
-
-attention_output = torch.ops.fmkernels.attention_output.default
-"""torch's attention, for use inside torch.func.jvp."""
 
 
 def _compute_output(keyset: Any, *arguments: Any) -> Tensor:
@@ -47,16 +32,11 @@ def _compute_output(keyset: Any, *arguments: Any) -> Tensor:
     )
 
 
-def _uses_triton(operands: AttentionOperands) -> bool:
-    query = operands.query
-    backend = select_backend(query.device, "float64" if query.dtype == torch.float64 else None)
-    head_size = max(query.shape[3], operands.value.shape[3])
-    return backend == "triton" and head_size * query.itemsize <= _MAX_KERNEL_HEAD_BYTES
-
-
 def _launch_tangent(*arguments: Any) -> Tensor:
     operands, (output, is_causal, scale) = AttentionOperands(*arguments[:8]), arguments[8:]
-    if not _uses_triton(operands):
+    query, head_size = operands.query, max(operands.query.shape[3], operands.value.shape[3])
+    is_too_large = head_size * query.itemsize > _MAX_KERNEL_HEAD_BYTES
+    if not should_use_triton(query, f"a {query.dtype} head of size {head_size}" if is_too_large else None):
         return chunked.compute_tangent(operands, output, is_causal, scale)
     from fmkernels.backends.triton.attention import launch_attention_tangent
 
@@ -78,11 +58,21 @@ def _compute_gradients(ctx: Any, grad_tangent: Tensor) -> tuple:
     return *gradients, None, None, None
 
 
-_library.impl("attention_output", _compute_output, "Autograd", with_keyset=True)
-_library.impl("attention_tangent", _launch_tangent, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    attention_tangent, lambda *arguments: torch.empty_like(arguments[8]), lib=_library
+attention_tangent = register_op(
+    "attention_tangent(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? d_query, Tensor? d_key, "
+    "Tensor? d_value, Tensor? d_mask, Tensor output, bool is_causal, float scale) -> Tensor",
+    _launch_tangent,
+    fake=lambda *arguments: torch.empty_like(arguments[8]),
+    backward=_compute_gradients,
+    setup_context=_save_operands,
 )
-torch.library.register_autograd(
-    attention_tangent, _compute_gradients, setup_context=_save_operands, lib=_library
+"""The differentiable tangent of `output`. The tensors have four dimensions, as in `AttentionOperands`."""
+
+attention_output = register_op(
+    "attention_output(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, "
+    "bool enable_gqa) -> Tensor",
+    _compute_output,
+    dispatch_keys=["Autograd"],
+    with_keyset=True,
 )
+"""torch's attention, for use inside torch.func.jvp."""

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 
 import torch
 
-from fmkernels._torch_compat import mark_constant
+from fmkernels._torch_compat import PLAIN_TENSOR_TYPES, TRACING_TENSOR_TYPES, mark_constant
 from fmkernels.backends.cpu import library
 
 BACKEND_NAMES = ("reference", "cpu", "triton")
+_DEFAULT_BACKENDS = {"cpu": "cpu", "cuda": "triton"}
+_KERNEL_TENSOR_TYPES = PLAIN_TENSOR_TYPES + TRACING_TENSOR_TYPES
 
 
 class _ForcedBackend(threading.local):
@@ -82,13 +84,49 @@ def _get_unsupported_reason(name: str, device_type: str) -> str | None:
     return f"{device_type} tensors (CPU tensors need TRITON_INTERPRET=1)"
 
 
-def select_backend(device: torch.device, unsupported_reason: str | None = None) -> str:
-    """The backend for tensors on `device`. `unsupported_reason` names what else rules out the kernels."""
-    name = forced_backend.name or {"cpu": "cpu", "cuda": "triton"}.get(device.type, "reference")
-    if name == "reference" or not (
-        reason := unsupported_reason or _get_unsupported_reason(name, device.type)
-    ):
+def is_tensor_subclass(value: object) -> bool:
+    """Whether `value` is a tensor such as a DTensor, whose own ops must run in place of a kernel."""
+    return isinstance(value, torch.Tensor) and type(value) not in _KERNEL_TENSOR_TYPES
+
+
+def select_backend(
+    device: torch.device,
+    *operands: object,
+    unsupported_reason: str | None = None,
+    kernels: tuple[str, ...] = ("cpu", "triton"),
+) -> str:
+    """Returns the backend whose kernel runs an op on `device`, or "reference" if torch ops must run it.
+
+    Args:
+        device: The device of the op's tensors.
+        *operands: The op's arguments. A tensor subclass among them rules out the kernels.
+        unsupported_reason: Whatever else rules out the kernels, such as "float64". It completes the sentence
+            "the backend cannot run ...".
+        kernels: The backends that have a kernel for this op. Any other backend implements it with torch ops.
+
+    Raises:
+        RuntimeError: If `use_backend` has forced a backend whose kernel cannot run these operands.
+    """
+    name = forced_backend.name or _DEFAULT_BACKENDS.get(device.type, "reference")
+    if name not in kernels:
+        return "reference"
+    for operand in operands:
+        if is_tensor_subclass(operand):
+            unsupported_reason = f"a {type(operand).__name__}"
+    if not (reason := unsupported_reason or _get_unsupported_reason(name, device.type)):
         return name
     if forced_backend.name:
         raise RuntimeError(f"the {name!r} backend, forced by use_backend, cannot run {reason}")
     return "reference"
+
+
+def should_use_triton(tensor: torch.Tensor, unsupported_reason: str | None = None) -> bool:
+    """`select_backend` for an op whose only kernel is a Triton kernel that computes in fp32."""
+    reason = "float64" if tensor.dtype == torch.float64 else unsupported_reason
+    return select_backend(tensor.device, tensor, unsupported_reason=reason, kernels=("triton",)) == "triton"
+
+
+def should_use_native_library() -> bool:
+    """`select_backend` for an op that runs in the native library for tensors of every device."""
+    with use_backend("cpu" if forced_backend.name == "triton" else forced_backend.name):
+        return select_backend(torch.device("cpu")) == "cpu"

@@ -70,6 +70,6 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         from fmkernels.cli.demo import run_demo
     except ModuleNotFoundError as error:
-        sys.exit(f"The demo needs {error.name}. Run: pip install matplotlib tqdm")
+        sys.exit(f"The demo needs {error.name}. Run: pip install matplotlib")
     run_demo(**options)
     return 0

@@ -88,7 +88,7 @@ def gather_batch(tensor: Tensor, process_group: Any = None) -> Tensor:
     """
     with propagate_errors(process_group):
         validation.check_tensor("tensor", tensor)
-        validation.check_has_batch("tensor", tensor)
+        validation.check_batch_dimension("tensor", tensor)
     batch_sizes = _gather_batch_sizes(len(tensor), {"tensor": _describe_samples(tensor)}, process_group)
     return _gather_rows(tensor, batch_sizes, process_group)
 

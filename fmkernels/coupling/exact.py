@@ -5,18 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmkernels import backends
+from fmkernels.backends import should_use_native_library
 from fmkernels.backends.cpu import assign as native_solver
-from fmkernels.backends.cpu import library
 from fmkernels.backends.sharding import broadcast_from_first_rank, to_full_tensor
 from fmkernels.coupling import blocks, numpy_solver, validation
 from fmkernels.coupling.distributed import find_device_mesh, pair_across_ranks
 from fmkernels.coupling.matrices import solve_assignments
-from fmkernels.ops.tracing import is_traced
+from fmkernels.ops.library import register_op
+from fmkernels.ops.tracing import needs_dispatcher
 
 # Up to this dimension, GPU points are copied to the host, because they are far smaller than their costs.
 _MAX_HOST_COPY_DIMENSION = 64
-_CPU = torch.device("cpu")
 
 
 def ot_permutation(
@@ -58,7 +57,7 @@ def ot_permutation(
         noise, data, groups = to_full_tensor(noise), to_full_tensor(data), to_full_tensor(groups)
         index = ot_permutation(noise, data, groups=groups, chunk=chunk)
         return broadcast_from_first_rank(index, device_mesh)  # Ranks may break ties differently.
-    if is_traced(noise, data, groups):
+    if needs_dispatcher(noise, data, groups):
         return _ot_permutation_op(noise.detach(), data.detach(), groups, chunk)
     return _compute_ot_permutation(noise, data, groups, chunk)
 
@@ -84,18 +83,11 @@ def assign(cost: Tensor) -> Tensor:
     validation.check_cost(cost)
     if (device_mesh := find_device_mesh(cost)) is not None:
         return broadcast_from_first_rank(assign(to_full_tensor(cost)), device_mesh)
-    return _assign_op(cost.detach()) if is_traced(cost) else _compute_assignment(cost)
-
-
-def _uses_native_solver() -> bool:
-    """The native solver runs on the CPU for tensors of every device, so it serves the Triton backend too."""
-    if backends.get_forced_backend() == "triton":
-        return bool(library.load())
-    return backends.select_backend(_CPU) == "cpu"
+    return _assign_op(cost.detach()) if needs_dispatcher(cost) else _compute_assignment(cost)
 
 
 def _solve_blocks(noise: Tensor, data: Tensor, offsets: list[int]) -> Tensor:
-    if not _uses_native_solver():
+    if not should_use_native_library():
         return blocks.pair_by_matmul(numpy_solver.assign, noise, data, offsets)
     if not (data.is_cpu or data.is_mps) and data.shape[1] > _MAX_HOST_COPY_DIMENSION:
         return blocks.pair_by_matmul(native_solver.assign, noise, data, offsets)
@@ -108,13 +100,20 @@ def _compute_ot_permutation(noise: Tensor, data: Tensor, groups: Tensor | None, 
 
 
 def _compute_assignment(cost: Tensor) -> Tensor:
-    return solve_assignments(native_solver.assign if _uses_native_solver() else numpy_solver.assign, cost)
+    return solve_assignments(
+        native_solver.assign if should_use_native_library() else numpy_solver.assign, cost
+    )
 
 
-_TAGS = (torch.Tag.cudagraph_unsafe,)
-_ot_permutation_op = torch.library.custom_op(
-    "fmkernels::ot_permutation", _compute_ot_permutation, mutates_args=(), tags=_TAGS
+_ot_permutation_op = register_op(
+    "ot_permutation(Tensor noise, Tensor data, Tensor? groups, SymInt? chunk) -> Tensor",
+    _compute_ot_permutation,
+    fake=lambda noise, data, *_: data.new_empty(data.shape[0], dtype=torch.int64),
+    tags=[torch.Tag.cudagraph_unsafe],
 )
-_ot_permutation_op.register_fake(lambda noise, data, *_: data.new_empty(data.shape[0], dtype=torch.int64))
-_assign_op = torch.library.custom_op("fmkernels::assign", _compute_assignment, mutates_args=(), tags=_TAGS)
-_assign_op.register_fake(lambda cost: cost.new_empty(cost.shape[:-1], dtype=torch.int64))
+_assign_op = register_op(
+    "assign(Tensor cost) -> Tensor",
+    _compute_assignment,
+    fake=lambda cost: cost.new_empty(cost.shape[:-1], dtype=torch.int64),
+    tags=[torch.Tag.cudagraph_unsafe],
+)

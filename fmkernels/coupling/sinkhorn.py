@@ -14,7 +14,7 @@ from fmkernels.coupling.sinkhorn_iteration import (
     warn_if_not_converged,
 )
 from fmkernels.coupling.sinkhorn_problems import DenseProblem, MatrixFreeProblem
-from fmkernels.ops.tracing import is_symbolic
+from fmkernels.ops.tracing import can_read_values
 from fmkernels.ops.validation import check_count, check_generator, validate_number
 
 TOLERANCE, MAX_ITERATIONS = 1e-4, 10_000
@@ -163,8 +163,8 @@ def sinkhorn_pairs(
     if data.numel() == 0:
         return torch.arange(data.shape[0], device=data.device)
 
-    can_read_values = iterations is None or (data.is_cpu and not is_symbolic(noise, data))
-    if can_read_values:
+    is_readable = iterations is None or can_read_values(noise, data)
+    if is_readable:
         validation.check_finite("noise", noise)
         validation.check_finite("data", data)
     if iterations is None and len(data) <= MAX_DENSE_PAIRS_POINTS:
@@ -176,7 +176,7 @@ def sinkhorn_pairs(
         if not 1e-30 < reg < 1e30:  # The potentials, or their quotient by reg, would overflow float32.
             dtype = torch.float64
         problem = MatrixFreeProblem(noise, data, dtype)
-        if can_read_values and not problem.get_cost_range() / reg * torch.finfo(dtype).eps <= tolerance / 2:
+        if is_readable and not problem.get_cost_range() / reg * torch.finfo(dtype).eps <= tolerance / 2:
             problem = MatrixFreeProblem(noise, data, torch.float64)
         if iterations is None:
             row_potential = _converge_matrix_free(problem, reg, tolerance, max_iterations)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fmkernels.ops.validation import check_count
+from fmkernels.ops.validation import check_batch_dimension, check_count
 
 MAX_POINTS = 16_384
 """The largest problem that is solved with a cost matrix, which then takes 2 GiB in float64."""
@@ -27,16 +27,11 @@ def check_point_count(name: str, point_count: int) -> None:
         )
 
 
-def check_has_batch(name: str, tensor: Tensor) -> None:
-    if tensor.ndim == 0:
-        raise ValueError(f"{name} must have a batch dimension; got a scalar")
-
-
 def check_points(name: str, points: Tensor) -> None:
     check_tensor(name, points)
     if not points.is_floating_point():
         raise TypeError(f"{name} must have a floating-point dtype; got {points.dtype}")
-    check_has_batch(name, points)
+    check_batch_dimension(name, points)
 
 
 def check_noise_and_data(noise: Tensor, data: Tensor) -> None:

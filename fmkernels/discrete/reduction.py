@@ -1,6 +1,5 @@
 """Multiplies the token losses by the jump rate and the weight, and reduces them, in one fused pass."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,9 +7,10 @@ from torch import Tensor
 
 from fmkernels.discrete import schedule
 from fmkernels.discrete.validation import align_coefficient
-from fmkernels.formula import Program, coefficient, field, formula, program, reduce_sum, store, where
+from fmkernels.formula import Program, coefficient, field, formula, program, where
 from fmkernels.formula import mask as mask_input
-from fmkernels.ops import run, validation
+from fmkernels.ops import run
+from fmkernels.ops.reduction import build_reduction, compute_denominator
 from fmkernels.ops.scalars import reciprocal
 from fmkernels.paths import LinearPath
 from fmkernels.paths.base import ScheduledPath
@@ -19,7 +19,9 @@ from fmkernels.paths.terms import T
 
 
 @formula
-def _build_program(rate_kind: str, has_weight: bool, has_mask: bool, reduction: str) -> Program:
+def _build_program(
+    rate_kind: str, has_weight: bool, has_mask: bool, reduction: str, has_tensor_denominator: bool
+) -> Program:
     """`rate_kind` is "linear" or "reversed" to compute the rate from t, or else "coefficient"."""
     losses, is_selected = field("losses"), mask_input("mask")
     if rate_kind == "coefficient":
@@ -29,32 +31,8 @@ def _build_program(rate_kind: str, has_weight: bool, has_mask: bool, reduction: 
         scale = reciprocal(where(is_selected, complement) + (1 - is_selected) if has_mask else complement)
     if has_weight:
         scale *= where(is_selected, coefficient("weight")) if has_mask else coefficient("weight")
-    if reduction == "none":
-        result = store(scale * losses, losses)
-    else:
-        divisor = None if reduction == "sum" else coefficient("denominator")
-        result = reduce_sum(scale * losses, per_sample=reduction == "sample", divisor=divisor)
+    result = build_reduction(losses, [scale], losses, reduction, has_tensor_denominator)
     return program(result, name="reduce_token_losses")
-
-
-def validate_denominator(denominator: Tensor | float, reduction: str) -> Tensor | float:
-    """A tensor that is negative or not finite becomes NaN, since raising would synchronize."""
-    if reduction != "mean":
-        raise ValueError(f"denominator requires reduction='mean'; got reduction={reduction!r}")
-    if not isinstance(denominator, Tensor):
-        return validation.validate_number("denominator", denominator, 0)
-    if denominator.numel() != 1:
-        raise ValueError(f"denominator must have one element; got shape {list(denominator.shape)}")
-    value = denominator.reshape(()).to(torch.promote_types(denominator.dtype, torch.float32))
-    return value.where((value >= 0) & (value < math.inf), math.nan)
-
-
-def _count_selected(losses: Tensor, mask: Tensor | None, per_sample: bool) -> Tensor | int:
-    if mask is None:
-        return math.prod(losses.shape[per_sample:])
-    return (
-        mask[..., None].flatten(1).sum(1, dtype=losses.dtype) if per_sample else mask.sum(dtype=losses.dtype)
-    )
 
 
 def reduce_token_losses(
@@ -80,8 +58,7 @@ def reduce_token_losses(
         operands["weight"] = weight
     if mask is not None:
         operands["mask"] = mask
-    if reduction in ("mean", "sample"):
-        operands["denominator"] = (
-            _count_selected(losses, mask, reduction == "sample") if denominator is None else denominator
-        )
-    return run(_build_program(rate_kind, weight is not None, mask is not None, reduction), operands)[0]
+    if (divisor := compute_denominator("data", losses, mask, reduction, denominator)) is not None:
+        operands["denominator"] = divisor
+    options = weight is not None, mask is not None, reduction, isinstance(denominator, Tensor)
+    return run(_build_program(rate_kind, *options), operands)[0]

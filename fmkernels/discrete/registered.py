@@ -10,38 +10,10 @@ from torch import Tensor
 from fmkernels import _torch_compat, backends
 from fmkernels.discrete import chunked
 from fmkernels.discrete.validation import check_token_range
-from fmkernels.ops.routing import PLAIN_TENSOR_TYPES
+from fmkernels.ops.library import register_op
+from fmkernels.ops.tracing import needs_dispatcher
 
 _TOKEN_PARAMETERS = "Tensor logits, Tensor data, Tensor x_t, Tensor? mask"
-_library = torch.library.Library("fmkernels", "FRAGMENT")
-_library.define(f"generalized_kl({_TOKEN_PARAMETERS}, bool use_triton) -> (Tensor, Tensor)")
-_library.define(
-    f"generalized_kl_backward({_TOKEN_PARAMETERS}, Tensor statistics, Tensor grad_output, bool use_triton) "
-    "-> Tensor"
-)
-_library.define(
-    "redraw_tokens(Tensor x, Tensor quantiles, Tensor logits, Tensor? uncond, Tensor? guidance, "
-    "float scalar_guidance, float temperature, bool is_probability, bool use_triton) -> Tensor"
-)
-
-
-def _is_subclass(tensor: Tensor) -> bool:
-    return type(tensor) not in PLAIN_TENSOR_TYPES + _torch_compat.TRACING_TENSOR_TYPES
-
-
-def _is_eager(tensor: Tensor) -> bool:
-    """Whether no tracer or dispatch mode must see the op, so that it can skip the dispatcher's host time."""
-    if torch.compiler.is_compiling() or _torch_compat.get_dispatch_mode_count():
-        return False
-    return type(tensor) in PLAIN_TENSOR_TYPES and not tensor.is_meta and _torch_compat.has_storage(tensor)
-
-
-def _should_use_triton(logits: Tensor) -> bool:
-    """The "cpu" backend has no native categorical kernel, so it runs the chunked torch ops."""
-    unsupported_reason = "float64" if logits.dtype == torch.float64 else None
-    if _is_subclass(logits):
-        unsupported_reason = f"a {type(logits).__name__}"
-    return backends.select_backend(logits.device, unsupported_reason) == "triton"
 
 
 def _get_loss_module(use_triton: bool) -> ModuleType:
@@ -96,8 +68,8 @@ def _compute_backward(ctx: Any, grad_output: Tensor | None, _: Any) -> tuple:
             lambda logits: chunked.compute_differentiable_losses(logits, data, x_t, mask), logits
         )[:2]
         (gradient,) = compute_vjp(grad_output)
-    elif not _is_eager(grad_output):
-        gradient = torch.ops.fmkernels.generalized_kl_backward(*arguments)
+    elif needs_dispatcher(grad_output):
+        gradient = _generalized_kl_backward_op(*arguments)
     else:  # No tracer has recorded the gradient's strides, so they may depend on the logits' alignment.
         gradient = _run_backward(*arguments, allow_padding=True)
     return gradient, None, None, None, None
@@ -149,15 +121,24 @@ def _run_redraw(
     return output
 
 
-for _name, _function, _fake in [
-    ("generalized_kl", _run_forward, _allocate_losses),
-    ("generalized_kl_backward", _run_backward, lambda logits, *_: logits.new_empty(logits.shape)),
-    ("redraw_tokens", _run_redraw, lambda x, *_: x.new_empty(x.shape)),
-]:
-    _library.impl(_name, _function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fmkernels::{_name}", _fake, lib=_library)
-torch.library.register_autograd(
-    "fmkernels::generalized_kl", _compute_backward, setup_context=_save_for_backward, lib=_library
+_generalized_kl_op = register_op(
+    f"generalized_kl({_TOKEN_PARAMETERS}, bool use_triton) -> (Tensor, Tensor)",
+    _run_forward,
+    fake=_allocate_losses,
+    backward=_compute_backward,
+    setup_context=_save_for_backward,
+)
+_generalized_kl_backward_op = register_op(
+    f"generalized_kl_backward({_TOKEN_PARAMETERS}, Tensor statistics, Tensor grad_output, bool use_triton) "
+    "-> Tensor",
+    _run_backward,
+    fake=lambda logits, *_: logits.new_empty(logits.shape),
+)
+_redraw_tokens_op = register_op(
+    "redraw_tokens(Tensor x, Tensor quantiles, Tensor logits, Tensor? uncond, Tensor? guidance, "
+    "float scalar_guidance, float temperature, bool is_probability, bool use_triton) -> Tensor",
+    _run_redraw,
+    fake=lambda x, *_: x.new_empty(x.shape),
 )
 
 
@@ -166,10 +147,10 @@ def compute_token_losses(logits: Tensor, data: Tensor, x_t: Tensor, mask: Tensor
 
     `logits` is [..., V], and the other tensors are [...].
     """
-    use_triton = _should_use_triton(logits)
-    if _torch_compat.is_transform_active() or _is_subclass(logits):
+    use_triton = backends.should_use_triton(logits)
+    if _torch_compat.is_transform_active() or backends.is_tensor_subclass(logits):
         return chunked.compute_differentiable_losses(logits, data.long(), x_t.long(), mask)
-    op = _GeneralizedKL.apply if _is_eager(logits) else torch.ops.fmkernels.generalized_kl.default
+    op = _generalized_kl_op if needs_dispatcher(logits) else _GeneralizedKL.apply
     return op(logits, data.long(), x_t.long(), mask, use_triton)[0]
 
 
@@ -189,8 +170,6 @@ def redraw_tokens(
     torch.no_grad.
     """
     scales = (guidance.float(), 1.0) if isinstance(guidance, Tensor) else (None, guidance)
-    is_eager = _is_eager(logits) and not _torch_compat.is_transform_active()
-    op: Any = _run_redraw if is_eager else torch.ops.fmkernels.redraw_tokens.default
-    return op(
-        x.long(), quantiles, logits, uncond, *scales, temperature, is_probability, _should_use_triton(logits)
-    )
+    op = _redraw_tokens_op if needs_dispatcher(logits) else _run_redraw
+    use_triton = backends.should_use_triton(logits)
+    return op(x.long(), quantiles, logits, uncond, *scales, temperature, is_probability, use_triton)

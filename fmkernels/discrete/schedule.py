@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fmkernels.discrete.validation import align_coefficient, can_read_values
+from fmkernels.discrete.validation import align_coefficient
 from fmkernels.ops import validation
 from fmkernels.ops.scalars import divide
+from fmkernels.ops.tracing import can_read_values
 from fmkernels.paths import CosinePath, LinearPath, LinearVPPath, Path, PolynomialPath, VPPath, check_path
 from fmkernels.paths.base import ScheduledPath
 

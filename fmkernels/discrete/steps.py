@@ -9,7 +9,6 @@ from fmkernels.discrete import schedule
 from fmkernels.discrete.registered import redraw_tokens
 from fmkernels.discrete.validation import (
     align_coefficient,
-    can_read_values,
     check_logits,
     check_matching,
     check_token_value,
@@ -17,6 +16,7 @@ from fmkernels.discrete.validation import (
     expand_mask,
 )
 from fmkernels.ops import validation
+from fmkernels.ops.tracing import can_read_values
 from fmkernels.paths import LINEAR, Path
 
 

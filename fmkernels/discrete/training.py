@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fmkernels.discrete import schedule
-from fmkernels.discrete.reduction import reduce_token_losses, validate_denominator
+from fmkernels.discrete.reduction import reduce_token_losses
 from fmkernels.discrete.registered import compute_token_losses
 from fmkernels.discrete.validation import (
     align_coefficient,
@@ -15,10 +15,9 @@ from fmkernels.discrete.validation import (
     expand_mask,
 )
 from fmkernels.ops import validation
+from fmkernels.ops.reduction import check_reduction
 from fmkernels.paths import LINEAR, Path
 from fmkernels.paths.base import is_endpoint
-
-REDUCTIONS = ("mean", "sum", "sample", "none")
 
 
 def interpolate(
@@ -112,13 +111,11 @@ def generalized_kl_loss(
     check_tokens("x_t", x_t)
     check_matching("x_t", x_t, "data", data)
     check_logits("logits", logits, "data", data)
-    validation.check_option("reduction", reduction, REDUCTIONS)
+    check_reduction(reduction, denominator)
     path = schedule.validate_mixture_path(path)
     mask = expand_mask("mask", mask, "data", data)
     if weight is not None:
         weight = align_coefficient("weight", weight, "data", data)
-    if denominator is not None:
-        denominator = validate_denominator(denominator, reduction)
     validation.check_time_type("t", t)
     if is_endpoint(t) and not schedule.compute_jump_rate(path, float(t)) < torch.inf:
         raise ValueError(f"the jump rate of {path!r} is infinite at t={t}; use t in (0, 1)")

@@ -5,25 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmkernels import _torch_compat
 from fmkernels.ops import validation
 from fmkernels.ops.operands import align_left
 
 TOKEN_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def can_read_values(tensor: Tensor) -> bool:
-    """Whether reading `tensor` on the host neither synchronizes nor breaks a trace."""
-    if torch.compiler.is_compiling() or not tensor.is_cpu or type(tensor) is not Tensor:
-        return False
-    return not (_torch_compat.is_transform_active() or _torch_compat.get_dispatch_mode_count())
-
-
 def check_tokens(name: str, tokens: Any) -> None:
     if not isinstance(tokens, Tensor) or tokens.dtype not in TOKEN_DTYPES:
         raise TypeError(f"{name} must be a tensor of integer tokens; got {validation.describe_type(tokens)}")
-    if not tokens.ndim:
-        raise ValueError(f"{name} needs a batch dimension; got shape []")
+    validation.check_batch_dimension(name, tokens)
 
 
 def check_matching(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:

@@ -1,10 +1,10 @@
 """The registered ops that programs exported in format version 1 call."""
 
-import torch
 from torch import Tensor
 
 from fmkernels.field.chunked import ChunkedFunction
 from fmkernels.field.mixture import CHUNK_ELEMENTS
+from fmkernels.ops.library import register_op
 
 
 def _attend(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -16,18 +16,13 @@ def _make_attention(keys: Tensor) -> ChunkedFunction:
     return ChunkedFunction(_attend, (True, False), (True, True), max(CHUNK_ELEMENTS // keys.shape[0], 1))
 
 
-_library = torch.library.Library("fmkernels", "FRAGMENT")
-_library.define("posterior(Tensor queries, Tensor keys, str precision) -> (Tensor, Tensor)")
-_library.define(
-    "posterior_backward(Tensor queries, Tensor keys, Tensor of_mean, Tensor of_total) -> (Tensor, Tensor)"
+register_op(
+    "posterior(Tensor queries, Tensor keys, str precision) -> (Tensor, Tensor)",
+    lambda queries, keys, _: _make_attention(keys)(queries, keys),
 )
-_library.impl(
-    "posterior", lambda queries, keys, _: _make_attention(keys)(queries, keys), "CompositeImplicitAutograd"
-)
-_library.impl(
-    "posterior_backward",
+register_op(
+    "posterior_backward(Tensor queries, Tensor keys, Tensor of_mean, Tensor of_total) -> (Tensor, Tensor)",
     lambda queries, keys, *grad_outputs: _make_attention(keys).make_vjp((True, True))(
         queries, keys, *grad_outputs
     ),
-    "CompositeImplicitAutograd",
 )

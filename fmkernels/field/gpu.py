@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fmkernels import backends
 from fmkernels.backends.pairwise import PairwiseScores
 from fmkernels.backends.triton import mixture as float64_kernel
 from fmkernels.field.precision import estimate_logit_scale, is_resolved
@@ -29,7 +30,8 @@ def compute_posterior(
     queries, norm_weights = centered_x * query_scale, (alpha * query_scale)[:, 0]
     key_norms = (data - center).norm(dim=1)
     bias = key_norms.square() * -0.5
-    result = reduce_pairwise(PairwiseScores(queries.to(dtype), data, bias, center, norm_weights), "mean")
+    with backends.use_backend("reference" if is_float64 else "triton"):
+        result = reduce_pairwise(PairwiseScores(queries.to(dtype), data, bias, center, norm_weights), "mean")
 
     center = center.double()
     mean = result.mean + center

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from fmkernels import backends
-from fmkernels._torch_compat import is_forward_ad_active, is_functorch_active, unwrap_functorch
+from fmkernels._torch_compat import is_forward_ad_active, is_functorch_active
 from fmkernels.field import cpu, mixture
 from fmkernels.field.precision import FLOAT32_TOLERANCE, estimate_logit_scale, is_resolved
 from fmkernels.ops.centering import estimate_center
-from fmkernels.ops.tracing import is_symbolic, is_traced
+from fmkernels.ops.library import register_op
+from fmkernels.ops.tracing import get_readable_values, needs_dispatcher
 
 # Up to this dimension, a center for each row costs little more than a shared one.
 _MAX_ROW_CENTER_DIMENSION = 4
@@ -24,13 +25,12 @@ def _select_centers(x: Tensor, data: Tensor, alpha: Tensor, variance: Tensor) ->
     """The shared center [D], or centers [B, D] if a row may be too far from it for float64 products."""
     x, data, alpha, variance = x.detach(), data.detach(), alpha.detach(), variance.detach()
     center = estimate_center(data).to(x.dtype)
-    can_read_values = x.is_cpu and not is_symbolic(x, data, alpha)
-    if not can_read_values and x.shape[1] > _MAX_ROW_CENTER_DIMENSION:
+    if get_readable_values(x) is None and x.shape[1] > _MAX_ROW_CENTER_DIMENSION:
         return center
     query_norms = ((x - alpha * center) * (alpha / variance)).norm(dim=1, keepdim=True)
     logit_scale = estimate_logit_scale(query_norms, alpha.square() / variance, (data - center).norm(dim=1))
     uses_shared_center = is_resolved(logit_scale, x.dtype, FLOAT32_TOLERANCE, 1.0)
-    if can_read_values and unwrap_functorch(uses_shared_center).all():
+    if (flags := get_readable_values(uses_shared_center)) is not None and flags.all():
         return center
     return center.where(uses_shared_center, x / alpha)
 
@@ -38,7 +38,7 @@ def _select_centers(x: Tensor, data: Tensor, alpha: Tensor, variance: Tensor) ->
 def _compute_forward(
     x: Tensor, data: Tensor, alpha: Tensor, variance: Tensor, tolerance: float, for_density: bool
 ) -> tuple[Tensor, Tensor]:
-    if x.numel() and backends.select_backend(x.device) == "triton":
+    if x.numel() and backends.select_backend(x.device, kernels=("triton",)) == "triton":
         from fmkernels.field import gpu
 
         return gpu.compute_posterior(x, data, alpha, variance, tolerance, for_density)
@@ -62,14 +62,18 @@ def _save_inputs(ctx: Any, inputs: tuple, output: tuple) -> None:
 
 
 # Tracers see one opaque op, because the precision of each row depends on its values.
-_forward_op = torch.library.custom_op("fmkernels::mixture_posterior", _compute_forward, mutates_args=())
-_backward_op = torch.library.custom_op(
-    "fmkernels::mixture_posterior_backward", _compute_backward, mutates_args=()
+_INPUTS = "Tensor x, Tensor data, Tensor alpha, Tensor variance"
+_backward_op = register_op(
+    f"mixture_posterior_backward({_INPUTS}, Tensor grad_mean, Tensor grad_log_sum_exp) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    _compute_backward,
+    fake=lambda *tensors: tuple(x.new_empty(x.shape) for x in tensors[:4]),
 )
-_forward_op.register_fake(lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape[0], 1)))
-_backward_op.register_fake(lambda *tensors: tuple(x.new_empty(x.shape) for x in tensors[:4]))
-_forward_op.register_autograd(
-    lambda ctx, *grad_outputs: (*_backward_op(*ctx.saved_tensors, *grad_outputs), None, None),
+_forward_op = register_op(
+    f"mixture_posterior({_INPUTS}, float tolerance, bool for_density) -> (Tensor, Tensor)",
+    _compute_forward,
+    fake=lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape[0], 1)),
+    backward=lambda ctx, *grad_outputs: (*_backward_op(*ctx.saved_tensors, *grad_outputs), None, None),
     setup_context=_save_inputs,
 )
 
@@ -85,7 +89,7 @@ def compute_posterior(
     inputs = x, data, alpha, variance
     if is_functorch_active() or is_forward_ad_active():
         return mixture.compute_posterior(*inputs, _select_centers(*inputs))
-    forward: Callable = _forward_op if is_traced(*inputs) else _compute_forward
+    forward: Callable = _forward_op if needs_dispatcher(*inputs) else _compute_forward
     requires_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     if not requires_grad or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return forward(*inputs, tolerance, for_density)

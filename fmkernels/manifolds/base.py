@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmkernels.manifolds.numerics import get_readable_values
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.operands import align_left, to_compute_dtype
+from fmkernels.ops.tracing import get_readable_values
 
 TOLERANCE = 0.02
 """The largest deviation of a valid point from its manifold: about five times the rounding error of bf16."""

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fmkernels.manifolds.base import Manifold, check_tensor
 from fmkernels.manifolds.flat import Euclidean
-from fmkernels.manifolds.numerics import get_readable_values
 from fmkernels.ops import validation
 from fmkernels.ops.operands import align_left, to_compute_dtype
+from fmkernels.ops.tracing import get_readable_values
 from fmkernels.paths import LINEAR, Path
 from fmkernels.paths.base import validate_affine_path
 from fmkernels.paths.custom import check_path_inputs

@@ -3,9 +3,6 @@
 import torch
 from torch import Tensor
 
-from fmkernels._torch_compat import get_dispatch_mode_count, unwrap_functorch
-from fmkernels.ops.routing import has_memory
-
 
 def get_squared_norm_offset(dtype: torch.dtype) -> float:
     """A constant far below the dtype's precision, to add to a squared norm n^2 before its square root.
@@ -22,11 +19,3 @@ def compute_smooth_sqrt(squared_norm: Tensor) -> Tensor:
 def project_to_unit_norm(x: Tensor) -> Tensor:
     x = x / x.detach().abs().amax(-1, keepdim=True)  # Keeps the squares from overflowing or underflowing.
     return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-
-
-def get_readable_values(x: Tensor) -> Tensor | None:
-    """The plain tensor under `x`, or None if reading it would synchronize a device or break a trace."""
-    if not x.is_cpu or torch.compiler.is_compiling() or get_dispatch_mode_count():
-        return None
-    unwrapped = unwrap_functorch(x)
-    return unwrapped if has_memory(unwrapped) else None

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmkernels._torch_compat import get_dispatch_mode_count
 from fmkernels.formula import Program, coefficient, field, formula, less, program, reduce_sum, time
 from fmkernels.mean_flow.model_jvp import compute_model_jvp
 from fmkernels.ops import run, validation
 from fmkernels.ops.lazy import LazyNoise
-from fmkernels.ops.routing import has_memory
 from fmkernels.ops.scalars import nan_where
+from fmkernels.ops.tracing import can_read_values
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.sampling.loop import check_batch, check_output
 from fmkernels.training.interpolation import sample_path
@@ -61,9 +60,7 @@ def _to_batch_times(name: str, value: Any, data: Tensor) -> Tensor:
 
 def _check_time_order(r: Any, t: Any, path: Path) -> None:
     """Checks only numbers and CPU tensors, since reading any other tensor would synchronize."""
-    if torch.compiler.is_compiling() or get_dispatch_mode_count():
-        return
-    if any(isinstance(x, Tensor) and not (x.is_cpu and has_memory(x)) for x in (r, t)):
+    if not can_read_values(r, t):
         return
     for name, value in (("r", r), ("t", t)):
         if isinstance(value, Tensor):

@@ -4,40 +4,18 @@ Validation and planning happen once for each operand signature. After that, a ca
 each operand, allocates the results and launches the kernel.
 """
 
-import functools
-from collections.abc import Callable
 from operator import call
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from fmkernels._torch_compat import (
-    get_dispatch_mode_count,
-    is_cpp_fake_mode_active,
-    is_forward_ad_active,
-    make_tensor_guard,
-)
+from fmkernels._torch_compat import get_dispatch_mode_count, is_cpp_fake_mode_active, is_forward_ad_active
 from fmkernels.backends import forced_backend
 from fmkernels.formula import Program
-from fmkernels.ops import eager, registered, routing
-from fmkernels.ops.lazy import LazyNoise
+from fmkernels.ops import eager, registered
+from fmkernels.ops.plan_cache import CachedPlan, find_plan, store_plan
 from fmkernels.ops.results import Operands, Outputs
-
-type Guard = Callable[[Any], bool]
-
-MAX_CACHE_KEYS, MAX_PLANS_PER_KEY = 1024, 32
-plans: dict[tuple, list[tuple[list[Guard], eager.Runner]]] = {}
-
-
-def _make_guard(value: Any) -> Guard:
-    if isinstance(value, Tensor):
-        return make_tensor_guard(value)
-    kind = type(value)
-    if isinstance(value, LazyNoise):
-        shape, seed_guard = value.shape, make_tensor_guard(value.seed)
-        return lambda x: type(x) is kind and x.shape == shape and seed_guard(x.seed)
-    return functools.partial(type.__instancecheck__, kind)
 
 
 def run(program: Program, operands: Operands, out: Outputs = ()) -> Any:
@@ -60,16 +38,10 @@ def run(program: Program, operands: Operands, out: Outputs = ()) -> Any:
     values = [*operands.values(), *out]
     shape = getattr(values[0], "shape", None)
     key = program, shape, len(out), forced_backend.name, is_grad_enabled(), is_forward_ad_active(), *operands
-    for guards, runner in plans.get(key, ()):
-        if all(map(call, guards, values)):
-            return runner(values)
-
-    runner = eager.prepare_runner(program, operands, out, run)
-    if all(map(routing.is_addressable, values)):
-        if len(plans) >= MAX_CACHE_KEYS:
-            plans.clear()
-        plans[key] = [([*map(_make_guard, values)], runner), *plans.get(key, ())[: MAX_PLANS_PER_KEY - 1]]
-    return runner(values)
+    plan = find_plan(key, values) or store_plan(
+        key, values, eager.prepare_runner(program, operands, out, run)
+    )
+    return plan.launch(values)
 
 
 def bind_program(program: Program, names: list[str]) -> eager.Runner:
@@ -78,19 +50,17 @@ def bind_program(program: Program, names: list[str]) -> eager.Runner:
     It evaluates only the guards of its latest plan, so the grad mode and the backend must not change between
     its calls.
     """
-    guards: list[Guard] = []
-    runner: Any = None
+    plan: CachedPlan | None = None
 
     def run_bound(values: list) -> Any:
-        nonlocal guards, runner
-        if len(values) == len(guards) and all(map(call, guards, values)):
-            return runner(values)
+        nonlocal plan
+        if plan and len(values) == len(plan.guards) and all(map(call, plan.guards, values)):
+            return plan.launch(values)
         out = values[len(names) :]
         results = run(program, dict(zip(names, values)), out)
         if not (get_dispatch_mode_count() or is_cpp_fake_mode_active()):
             modes = forced_backend.name, is_grad_enabled(), is_forward_ad_active()
-            candidates = plans.get((program, values[0].shape, len(out), *modes, *names), ())
-            guards, runner = next((x for x in candidates if all(map(call, x[0], values))), ([], None))
+            plan = find_plan((program, values[0].shape, len(out), *modes, *names), values)
         return results
 
     return run_bound

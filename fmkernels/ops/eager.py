@@ -11,6 +11,7 @@ from fmkernels.ops import routing, validation
 from fmkernels.ops.autograd import DifferentiablePlan
 from fmkernels.ops.plan import Plan
 from fmkernels.ops.results import Operands, Outputs
+from fmkernels.ops.tracing import is_addressable
 
 type Runner = Callable[[list], Any]
 """From the operands' values, followed by the entries of `out`, to the results."""
@@ -58,7 +59,7 @@ def prepare_runner(program: Program, operands: Operands, out: Outputs, run: Call
             validation.check_out(output, shape_reference)
     values, device = [*(operands[name] for name in program.roles), *out], shape_reference.device
     backend = routing.select_program_backend(program, operands, shape_reference, out)
-    if backend == "reference" or not all(map(routing.is_addressable, values)):
+    if backend == "reference" or not all(map(is_addressable, values)):
         runner = _add_output_copy(lambda operands, out: routing.run_with_torch_ops(program, operands, out))
     elif names := [
         name for name, x in zip(program.roles, values) if routing.to_kernel_operand(x, device) is not x

@@ -4,7 +4,6 @@ The reductions are deterministic, never synchronize, have no gradient, and are a
 matmuls whatever the autocast and TF32 settings.
 """
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -13,8 +12,9 @@ from torch import Tensor
 from fmkernels import backends
 from fmkernels.backends import pairwise as matmul_backend
 from fmkernels.backends.pairwise import Mode, PairwiseResult, PairwiseScores, allocate_result
+from fmkernels.ops.library import register_op
 from fmkernels.ops.noise import draw_seed
-from fmkernels.ops.tracing import is_traced
+from fmkernels.ops.tracing import needs_dispatcher
 
 KEY_CHUNK_ELEMENTS = 2**24
 """The most key elements that are converted, gathered or copied between devices at once."""
@@ -54,17 +54,14 @@ def _merge_results(left: PairwiseResult, right: PairwiseResult, key_offset: int,
     return PairwiseResult(maximum, left.key_index, left.log_sum_exp.logaddexp(right.log_sum_exp), mean)
 
 
-def _uses_triton(queries: Tensor, mode: str) -> bool:
-    max_dimension = MAX_TRITON_MEAN_DIMENSION if mode == "mean" else math.inf
-    is_supported = queries.dtype in _TRITON_DTYPES and 0 < queries.shape[1] <= max_dimension
-    return is_supported and backends.select_backend(queries.device) == "triton"
-
-
 def _reduce(scores: PairwiseScores, mode: str, seed: Tensor | None) -> PairwiseResult:
     queries, keys = scores.queries, scores.keys
     if len(queries) == 0:
         return allocate_result(queries, mode)
-    if _uses_triton(queries, mode):
+    dimension = queries.shape[1]
+    is_too_wide = mode == "mean" and dimension > MAX_TRITON_MEAN_DIMENSION
+    reason = f"a softmax mean of dimension {dimension}" if is_too_wide else None
+    if dimension and backends.should_use_triton(queries, reason):
         from fmkernels.backends.triton.pairwise import reduce_by_kernel as reduce_chunk
 
         if keys.device == queries.device and keys.dtype in _TRITON_DTYPES and scores.key_rows is None:
@@ -89,12 +86,11 @@ def _reduce(scores: PairwiseScores, mode: str, seed: Tensor | None) -> PairwiseR
     return result
 
 
-@torch.library.custom_op("fmkernels::pairwise_reduce", mutates_args=())
-def _reduce_op(scores: list[Tensor | None], mode: str, seed: Tensor | None) -> list[Tensor]:
-    return list(_reduce(PairwiseScores._make(scores), mode, seed))
-
-
-_reduce_op.register_fake(lambda scores, mode, seed: list(allocate_result(scores[0], mode)))
+_reduce_op = register_op(
+    "pairwise_reduce(Tensor?[] scores, str mode, Tensor? seed) -> Tensor[]",
+    lambda scores, mode, seed: list(_reduce(PairwiseScores._make(scores), mode, seed)),
+    fake=lambda scores, mode, seed: list(allocate_result(scores[0], mode)),
+)
 
 
 def reduce_pairwise(
@@ -109,6 +105,6 @@ def reduce_pairwise(
         generator: The source of the seed for "draw".
     """
     seed = draw_seed(scores.queries.device, generator) if mode == "draw" else None
-    if is_traced(scores.queries, scores.keys, scores.bias):
+    if needs_dispatcher(scores.queries, scores.keys, scores.bias):
         return PairwiseResult(*_reduce_op([getattr(scores, name) for name in _SCORE_FIELDS], mode, seed))
     return _reduce(scores, mode, seed)

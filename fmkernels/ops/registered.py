@@ -5,7 +5,6 @@ one kernel. A program is passed serialized, and lazy noise as its seed, under a 
 Saved torch.export programs contain these schemas.
 """
 
-import functools
 import hashlib
 import math
 from collections.abc import Callable, Sequence
@@ -18,25 +17,20 @@ from torch import Tensor
 from fmkernels import backends
 from fmkernels._torch_compat import is_fake
 from fmkernels.backends import philox
-from fmkernels.backends.cpu import library
 from fmkernels.formula import Program, field, program, store
 from fmkernels.formula.serialization import deserialize, serialize
 from fmkernels.ops import routing, validation
 from fmkernels.ops.backward import BackwardPass
 from fmkernels.ops.lazy import LazyNoise
+from fmkernels.ops.library import register_op
 from fmkernels.ops.plan import Plan
+from fmkernels.ops.plan_cache import find_plan, store_plan
 from fmkernels.ops.results import Operands, Outputs, allocate_results
 
 _NUMBER_TYPES: Any = (int, float, torch.SymInt, torch.SymFloat)
 _MAX_MATERIALIZED_NOISE = 1 << 15
 _PARAMETERS = "str program, str names, Tensor[] tensors, SymInt[] noise_shape, str? backend"
-
-_library = torch.library.Library("fmkernels", "DEF")
-_library.define(f"run({_PARAMETERS}, str revision='') -> Tensor[]")
-_library.define(f"fused({_PARAMETERS}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
-_library.define(
-    "noise(Tensor seed, SymInt[] shape, str? backend) -> Tensor", tags=torch.Tag.pt2_compliant_tag
-)
+_GENERATE_NOISE = program(store(field("noise"), like=field("noise")), name="generate_noise")
 
 
 def compute_revision(package: Path) -> str:
@@ -135,7 +129,13 @@ def register_fused_kernel(run: Callable) -> None:
         with backends.use_backend(arguments[-1]), torch.no_grad():
             return list(run(*_unpack_arguments(*arguments[:-1])))
 
-    _library.impl("fused", launch, "CompositeExplicitAutograd")
+    register_op(
+        f"fused({_PARAMETERS}) -> Tensor[]",
+        launch,
+        fake=_allocate_fake_results,
+        backward=_compute_gradients,
+        setup_context=_setup_context,
+    )
 
 
 def _allocate_fake_results(*arguments: Any) -> list[Tensor]:
@@ -165,21 +165,18 @@ def _compute_gradients(ctx: Any, grad_outputs: list[Tensor | None]) -> tuple:
     return None, None, [by_name.get(name) for name in ctx.names], ctx.noise_shape_gradient, None
 
 
-@functools.lru_cache(maxsize=256)
-def _get_noise_plan(shape: tuple[int, ...], device: torch.device, backend: str, instruction_set: str) -> Plan:
-    """It bypasses `ops.run`, which under a transform takes the plain PyTorch route, which calls this op."""
-    noise = LazyNoise(torch.empty((), dtype=torch.int64, device=device), torch.Size(shape))
-    identity = program(store(field("noise"), like=field("noise")), name="generate_noise")
-    return Plan(identity, {"noise": noise}, noise, (), backend)
-
-
 def _generate_noise(seed: Tensor, shape: list[int], backend: str | None) -> Tensor:
+    """Bypasses `ops.run`, which under a transform takes the plain PyTorch route, which calls this op."""
     with backends.use_backend(backend):
         backend = backends.select_backend(seed.device)
     if backend == "reference" or 0 in shape:
         return philox.generate_normals(seed, shape).clone()
-    plan = _get_noise_plan(tuple(shape), seed.device, backend, library.instruction_set)
-    return plan.launch([LazyNoise(seed, torch.Size(shape))])[0]
+    noise = LazyNoise(seed, torch.Size(shape))
+    key, values = (_GENERATE_NOISE, noise.shape, backend), [noise]
+    plan = find_plan(key, values) or store_plan(
+        key, values, Plan(_GENERATE_NOISE, {"noise": noise}, noise, (), backend).launch
+    )
+    return plan.launch(values)[0]
 
 
 def _generate_batched_noise(
@@ -190,14 +187,14 @@ def _generate_batched_noise(
     ), 0
 
 
-_library.impl("run", _decompose_run, "CompositeImplicitAutograd")
-_library.impl("run", _decompose_run, "FuncTorchBatchedDecomposition")
-_library.impl("noise", _generate_noise, "CompositeExplicitAutograd")
-torch.library.register_fake("fmkernels::fused", _allocate_fake_results, lib=_library)
-torch.library.register_autograd(
-    "fmkernels::fused", _compute_gradients, setup_context=_setup_context, lib=_library
+register_op(
+    f"run({_PARAMETERS}, str revision='') -> Tensor[]",
+    _decompose_run,
+    dispatch_keys=["CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"],
 )
-torch.library.register_fake(
-    "fmkernels::noise", lambda seed, shape, backend: seed.new_empty(shape, dtype=torch.float32), lib=_library
+register_op(
+    "noise(Tensor seed, SymInt[] shape, str? backend) -> Tensor",
+    _generate_noise,
+    fake=lambda seed, shape, backend: seed.new_empty(shape, dtype=torch.float32),
+    vmap=_generate_batched_noise,
 )
-torch.library.register_vmap("fmkernels::noise", _generate_batched_noise, lib=_library)

@@ -11,8 +11,8 @@ from fmkernels.formula import Program
 from fmkernels.ops import overlap, validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.results import Operands, Outputs, get_compute_dtype, get_result_dtypes
+from fmkernels.ops.tracing import has_memory
 
-PLAIN_TENSOR_TYPES = (Tensor, torch.nn.Parameter)
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
 
 
@@ -20,34 +20,14 @@ def select_program_backend(
     program: Program, operands: Operands, shape_reference: Any, out: Outputs = ()
 ) -> str:
     dtypes = get_compute_dtype(program, operands), *get_result_dtypes(program, operands, out)
-    unsupported_reason = "float64" if torch.float64 in dtypes else None
-    for value in (*(operands[name] for name in program.roles), *out):
-        if (
-            isinstance(value, Tensor)
-            and type(value) not in PLAIN_TENSOR_TYPES + _torch_compat.TRACING_TENSOR_TYPES
-        ):
-            unsupported_reason = f"a {type(value).__name__}"
-    backend = backends.select_backend(shape_reference.device, unsupported_reason)
+    backend = backends.select_backend(
+        shape_reference.device,
+        *(operands[name] for name in program.roles),
+        *out,
+        unsupported_reason="float64" if torch.float64 in dtypes else None,
+    )
     is_empty = any(size == 0 for size in shape_reference.shape)
     return "reference" if is_empty or _torch_compat.is_transform_active() else backend
-
-
-def has_memory(value: Any) -> bool:
-    """Whether `value` is a plain tensor with storage of its own: not wrapped, subclassed, meta or fake."""
-    return (
-        type(value) in PLAIN_TENSOR_TYPES
-        and _torch_compat.has_storage(value)
-        and not (value.is_meta or _torch_compat.is_fake(value))
-        and _torch_compat.unwrap_functorch(value) is value
-    )
-
-
-def is_addressable(value: Any) -> bool:
-    """False for a tensor, or the seed of lazy noise, whose values a kernel cannot read from its pointer."""
-    value = value.seed if isinstance(value, LazyNoise) else value
-    if not isinstance(value, Tensor):
-        return True
-    return has_memory(value) and not (value.is_neg() or _torch_compat.is_zero_tensor(value))
 
 
 def to_kernel_operand(value: Any, device: torch.device) -> Any:
@@ -79,14 +59,11 @@ def check_outputs_overlap(operands: Operands, out: Outputs) -> None:
 def run_with_torch_ops(program: Program, operands: Operands, out: Outputs = ()) -> list[Tensor]:
     """Lazy noise still comes from the current backend, so that each op sees the same values."""
     shape_reference = validation.check_operands(program, operands)
-    can_read_values = not _torch_compat.get_dispatch_mode_count()  # A mode may be recording symbols.
     materialized = {}
     for name, role in program.roles.items():
         value = operands[name]
-        if role == "time" and can_read_values and isinstance(value, Tensor):
-            unwrapped = _torch_compat.unwrap_functorch(value)
-            if has_memory(unwrapped):
-                validation.check_time_range(name, unwrapped)
+        if role == "time":
+            validation.check_time_range(name, value)
         is_loaded_noise = isinstance(value, LazyNoise) and name in program.loaded_inputs
         materialized[name] = value.tensor() if is_loaded_noise else value
     return evaluate_program(program, materialized, shape_reference, get_result_dtypes(program, operands, out))

@@ -34,6 +34,16 @@ def nan_where(flag: Any) -> Any:
     return math.nan if flag else 0.0
 
 
+def nan_if_not_finite(value: Expr) -> Expr:
+    """Returns 0 where `value` is finite, and NaN elsewhere."""
+    return nan_where(1 - less(value - value, 1))
+
+
+def nan_if_negative(value: Expr) -> Expr:
+    """Returns NaN where `value` is negative, and 0 elsewhere."""
+    return nan_where(less(value, 0))
+
+
 def divide_or_zero(a: Any, b: Any) -> Any:
     if isinstance(b, Tensor):
         return reference.divide_or_zero(a, b)

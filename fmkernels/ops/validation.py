@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fmkernels.formula import Program
 from fmkernels.ops.lazy import LazyNoise
+from fmkernels.ops.tracing import get_readable_values
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -68,6 +69,17 @@ def check_field(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
 
 
+def check_batch_dimension(name: str, value: Tensor | LazyNoise) -> None:
+    if not value.ndim:
+        raise ValueError(f"{name} needs a batch dimension; got shape []")
+
+
+def check_batch(name: str, value: Any) -> None:
+    """Checks for a floating-point tensor with a batch dimension."""
+    check_field(name, value)
+    check_batch_dimension(name, value)
+
+
 def reject_time(name: str, description: str) -> NoReturn:
     raise ValueError(
         f"{name} must lie in [0, 1]; got {description}. Divide timesteps by their count, such as 1000."
@@ -88,10 +100,10 @@ def check_time_type(name: str, value: Any) -> None:
     )
 
 
-def check_time_range(name: str, value: Tensor) -> None:
-    """For CPU tensors only: elsewhere, reading a value would synchronize."""
-    if value.is_cpu and value.numel():
-        low, high = (bound.item() for bound in value.detach().aminmax())
+def check_time_range(name: str, value: Tensor | float) -> None:
+    """Checks a tensor if the host can read it. A GPU tensor is not checked, since that would synchronize."""
+    if isinstance(value, Tensor) and (times := get_readable_values(value)) is not None and times.numel():
+        low, high = (bound.item() for bound in times.detach().aminmax())
         if not 0 <= low <= high <= 1:
             reject_time(name, f"values from {low:g} to {high:g}")
 
@@ -144,8 +156,8 @@ def check_operands(program: Program, operands: Mapping[str, Any]) -> Any:
                 f"{name} is on device {value.device}, but {fields[0]} is on {shape_reference.device}"
             )
     for result in program.results:
-        if result.kind == "sample_sum" and not shape_reference.shape:
-            raise ValueError(f"{fields[0]} needs a batch axis to be reduced per sample; got shape []")
+        if result.kind == "sample_sum":
+            check_batch_dimension(fields[0], shape_reference)
         divisor = operands.get(result.divisor)
         if isinstance(divisor, Tensor) and any(
             size != 1 for size in divisor.shape[result.kind == "sample_sum" :]

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from fmkernels._torch_compat import get_dispatch_mode_count, is_functorch_active
+from fmkernels._torch_compat import is_functorch_active
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
+from fmkernels.ops.tracing import can_read_values
 from fmkernels.paths.masking import replace_masked_times
 from fmkernels.paths.spec import LoweredPath, PathSpec
 
@@ -221,11 +222,7 @@ def _any_requires_grad(coefficients: dict[str, Any]) -> bool:
 
 def _have_same_seed(a: LazyNoise, b: LazyNoise) -> bool:
     """Seeds in distinct tensors are compared only where reading them needs no device synchronization."""
-    if a.seed is b.seed:
-        return True
-    if torch.compiler.is_compiling() or is_functorch_active() or get_dispatch_mode_count():
-        return False
-    return all(type(x.seed) is Tensor and x.seed.is_cpu for x in (a, b)) and a.seed.equal(b.seed)
+    return a.seed is b.seed or (can_read_values(a.seed, b.seed) and a.seed.equal(b.seed))
 
 
 def is_endpoint(t: Any) -> bool:

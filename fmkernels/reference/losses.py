@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
+from fmkernels.ops.reduction import REDUCTIONS
 from fmkernels.paths import LINEAR, Path, ScheduledPath, check_path
 from fmkernels.reference.interpolation import interpolate, target_velocity
 from fmkernels.reference.operands import align_coefficient, align_time, to_compute_dtype
 from fmkernels.reference.schedules import compute_schedule, compute_z_coefficients
-from fmkernels.training.loss_options import REDUCTIONS
 
 _PENALTIES = {
     "l2": lambda r, delta: r**2,

@@ -139,10 +139,10 @@ class FlowMatching:
         structure = Structure(data, "data")
         leaves = structure.flatten("data", data)
         for name, leaf in zip(structure.get_leaf_names("data"), leaves):
-            validation.check_field(name, leaf)
-            if not leaf.ndim or leaf.shape[0] != leaves[0].shape[0]:
+            validation.check_batch(name, leaf)
+            if leaf.shape[0] != leaves[0].shape[0]:
                 raise ValueError(
-                    f"{name} needs a batch dimension, of one size in all data; got {list(leaf.shape)}"
+                    f"{name} needs a batch dimension of size {leaves[0].shape[0]}; got {list(leaf.shape)}"
                 )
         paths = self._get_leaf_paths(structure)
         t = self._prepare_times(t, leaves[0], generator)

@@ -1,17 +1,13 @@
 """Validates the options that all losses share, into a `LossSpec` and the operands that go with it."""
 
-import math
-import numbers
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from fmkernels.formula import Program, coefficient, field, formula, mask, program, reduce_sum
-from fmkernels.ops import run, validation
+from fmkernels.ops import validation
+from fmkernels.ops.reduction import compute_denominator
 from fmkernels.training.penalties import NOISE_LEVEL_WEIGHTINGS, PENALTIES, PENALTIES_WITH_DELTA
 
-REDUCTIONS = ("mean", "sum", "sample", "none")
 WEIGHTINGS = (*NOISE_LEVEL_WEIGHTINGS, "adaptive")
 
 
@@ -30,27 +26,6 @@ DEFAULT_LOSS_SPEC = LossSpec()
 _DEFAULT_FIELDS = tuple(DEFAULT_LOSS_SPEC)
 
 
-@formula
-def _build_count_program(per_sample: bool) -> Program:
-    count = reduce_sum(coefficient("repeat_count") * mask("mask"), per_sample=per_sample)
-    return program(count, name="count_selected", checked=[field("shape_reference")])
-
-
-def _count_selected(selection: Any, pred: Tensor, per_sample: bool) -> Tensor | int:
-    """The number of pred's elements that a mask selects. Sums the mask itself, which is often far smaller."""
-    if not isinstance(selection, Tensor):
-        return math.prod(pred.shape[per_sample:]) * (selection is True)
-    validation.check_alignment("mask", selection.shape, "pred", pred.shape)
-    mask_shape = (*selection.shape, *[1] * (pred.ndim - selection.ndim))
-    sizes = zip(pred.shape[per_sample:], mask_shape[per_sample:])
-    operands = {
-        "shape_reference": selection.new_empty((), dtype=torch.float32).expand(mask_shape),
-        "mask": selection,
-        "repeat_count": math.prod([pred_size for pred_size, mask_size in sizes if mask_size == 1]),
-    }
-    return run(_build_count_program(per_sample and pred.ndim > 0), operands)[0]
-
-
 def _validate_delta(penalty: str, delta: Any) -> Tensor | float | None:
     validation.check_option("penalty", penalty, PENALTIES)
     if penalty not in PENALTIES_WITH_DELTA:
@@ -60,14 +35,6 @@ def _validate_delta(penalty: str, delta: Any) -> Tensor | float | None:
     if isinstance(delta, Tensor):
         return delta
     return 1.0 if delta is None else validation.validate_number("delta", delta, 0, strict=True)
-
-
-def _check_denominator(denominator: Any, reduction: str) -> None:
-    if reduction != "mean":
-        raise ValueError(f"denominator requires reduction='mean'; got reduction={reduction!r}")
-    is_number = isinstance(denominator, (int, float, numbers.Real))
-    if is_number and not 0 <= denominator < math.inf:
-        raise ValueError(f"denominator must not be negative, infinite or NaN; got {denominator}")
 
 
 def validate_loss_options(
@@ -97,15 +64,8 @@ def validate_loss_options(
         operands["weight"] = weight
     if mask is not None:
         operands["mask"] = mask
-    if denominator is not None:
-        _check_denominator(denominator, reduction)
-        operands["denominator"] = denominator
-    elif reduction == "mean":
-        operands["denominator"] = pred.numel() if mask is None else _count_selected(mask, pred, False)
-    elif reduction == "sample":
-        operands["denominator"] = _count_selected(True if mask is None else mask, pred, True)
-    else:
-        validation.check_option("reduction", reduction, REDUCTIONS)
+    if (divisor := compute_denominator("pred", pred, mask, reduction, denominator)) is not None:
+        operands["denominator"] = divisor
     has_weight, has_mask = weight is not None, mask is not None
     fields = reduction, penalty, weighting, has_weight, has_mask, isinstance(denominator, Tensor)
     return DEFAULT_LOSS_SPEC if fields == _DEFAULT_FIELDS else LossSpec(*fields), operands

@@ -1,7 +1,5 @@
 """The programs of the losses: a target, a penalty of the residual, weights and a reduction."""
 
-import math
-
 import torch
 
 from fmkernels.formula import (
@@ -15,12 +13,12 @@ from fmkernels.formula import (
     mask,
     program,
     propagate_nan,
-    reduce_sum,
     store,
     where,
 )
 from fmkernels.ops import validation
-from fmkernels.ops.scalars import reciprocal
+from fmkernels.ops.reduction import build_reduction
+from fmkernels.ops.scalars import nan_if_not_finite, reciprocal
 from fmkernels.paths.spec import PathSpec
 from fmkernels.paths.terms import (
     DATA,
@@ -34,9 +32,9 @@ from fmkernels.paths.terms import (
     get_checked_inputs,
 )
 from fmkernels.training.loss_options import LossSpec
-from fmkernels.training.penalties import NOISE_LEVEL_WEIGHTINGS, PENALTIES, nan_if_negative, nan_if_not_finite
+from fmkernels.training.penalties import NOISE_LEVEL_WEIGHTINGS, PENALTIES
 
-_PRED, _DENOMINATOR = field("pred"), coefficient("denominator")
+_PRED = field("pred")
 
 
 def _apply_mask(spec: LossSpec, value: Expr) -> Expr:
@@ -52,20 +50,14 @@ def _build_weights(spec: LossSpec, noise_level: Expr | None) -> list[Expr]:
         weights.append(coefficient("adaptive_weight") + nan_if_not_finite(coefficient("sample_sum")))
     elif spec.weighting and noise_level:
         weights.append(_apply_mask(spec, NOISE_LEVEL_WEIGHTINGS[spec.weighting](noise_level)))
-    if spec.has_tensor_denominator:
-        weights.append(1 + nan_if_negative(_DENOMINATOR) + nan_if_not_finite(_DENOMINATOR))
     return weights
 
 
 def _build_loss(spec: LossSpec, target: Expr, noise_level: Expr | None) -> Result:
     residual, delta = _apply_mask(spec, _PRED - target), _apply_mask(spec, coefficient("delta"))
     *factors, terms = PENALTIES[spec.penalty](residual, delta)
-    if weights := [*factors, *_build_weights(spec, noise_level)]:
-        terms = math.prod(weights) * terms
-    if spec.reduction == "none":
-        return store(terms, _PRED)
-    divisor = _DENOMINATOR if spec.reduction in ("mean", "sample") else None
-    return reduce_sum(terms, per_sample=spec.reduction in ("sample", "sample_sum"), divisor=divisor)
+    weights = [*factors, *_build_weights(spec, noise_level)]
+    return build_reduction(terms, weights, _PRED, spec.reduction, spec.has_tensor_denominator)
 
 
 def _build_target(

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from fmkernels.formula import Expr, hypot, less, minimum
-from fmkernels.ops.scalars import nan_where, reciprocal
+from fmkernels.formula import Expr, hypot, minimum
+from fmkernels.ops.scalars import nan_if_negative, reciprocal
 
 type Factors = list[Expr]
 """A penalty as a product. Only the last factor depends on the residual, and the others join the weights."""
@@ -12,16 +12,6 @@ type Factors = list[Expr]
 
 def _maximum(a: Expr, b: Expr | float) -> Expr:
     return -minimum(-a, -b)
-
-
-def nan_if_not_finite(value: Expr) -> Expr:
-    """0 where `value` is finite."""
-    return nan_where(1 - less(value - value, 1))
-
-
-def nan_if_negative(value: Expr) -> Expr:
-    """0 where `value` is not negative."""
-    return nan_where(less(value, 0))
 
 
 def _build_huber(residual: Expr, delta: Expr) -> Factors:

@@ -1,5 +1,6 @@
 """The tangent of attention against the float64 formula, for each option, dtype and layout."""
 
+import contextlib
 import math
 import os
 
@@ -17,6 +18,7 @@ from tests.attention.comparison import (
     make_inputs,
     to_float64,
 )
+from tests.conftest import force_backend
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -24,7 +26,13 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 @pytest.mark.parametrize("head_size", [5, 64, 72, 128, 160, 256])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_head_sizes(attention_backend, head_size, dtype):
-    assert_jvp_is_accurate(*make_inputs((1, 1, 21, head_size), (1, 1, 70, head_size), dtype=dtype))
+    inputs = make_inputs((1, 1, 21, head_size), (1, 1, 70, head_size), dtype=dtype)
+    is_unsupported = attention_backend == "triton" and head_size * dtype.itemsize > 512
+    if is_unsupported:
+        with pytest.raises(RuntimeError, match=f"cannot run a {dtype} head of size {head_size}"):
+            assert_jvp_is_accurate(*inputs)
+    with force_backend(None) if is_unsupported else contextlib.nullcontext():
+        assert_jvp_is_accurate(*inputs)
 
 
 @pytest.mark.parametrize("lengths", [(1, 1), (150, 150), (140, 37), (37, 140), (128, 64)], ids=str)

@@ -13,7 +13,7 @@ POINTS, TOO_MANY_POINTS = torch.zeros(4, 2), torch.zeros(16_385, 1)
     [
         (ValueError, "same shape", {"noise": POINTS[:3]}),
         (ValueError, "same shape", {"data": POINTS[:, :1]}),
-        (ValueError, "noise must have a batch", {"noise": POINTS[0, 0]}),
+        (ValueError, "noise needs a batch", {"noise": POINTS[0, 0]}),
         (ValueError, "one device", {"noise": POINTS.to("meta")}),
         (TypeError, "data must have a floating", {"data": POINTS.long()}),
         (TypeError, r"noise must be a tensor.*\.tensor\(\)", {"noise": fm.lazy_noise(POINTS, seed=0)}),

@@ -43,8 +43,13 @@ def test_small_reg_gives_the_exact_pairing(fast_backend, matrix_free, scale, reg
 def test_matches_reference_on_separated_points(backend, dtype):
     noise = 4 * torch.eye(4, dtype=dtype)
     data = noise[[2, 0, 3, 1]] + 1
-    for ops in (fm, fm.reference):
-        assert ops.sinkhorn_pairs(noise, data, reg=1.0, iterations=2).tolist() == [2, 0, 3, 1]
+    if backend == "triton" and dtype == torch.float64:
+        with pytest.raises(RuntimeError, match="cannot run float64"):
+            fm.sinkhorn_pairs(noise, data, reg=1.0, iterations=2)
+        backend = None
+    with fm.use_backend(backend):
+        for ops in (fm, fm.reference):
+            assert ops.sinkhorn_pairs(noise, data, reg=1.0, iterations=2).tolist() == [2, 0, 3, 1]
 
 
 @pytest.mark.parametrize("options", [{}, {"iterations": 3}])
@@ -58,7 +63,9 @@ def test_generator_and_global_seed(options):
 
 def test_batches_above_the_matrix_limit_use_linear_memory(monkeypatch):
     monkeypatch.setattr(sinkhorn.validation, "MAX_POINTS", 1000)
-    monkeypatch.setattr("fmkernels.ops.pairwise.is_traced", lambda *_: False)  # The mode must see each tile.
+    monkeypatch.setattr(
+        "fmkernels.ops.pairwise.needs_dispatcher", lambda *_: False
+    )  # The mode sees each tile.
     with LargestTensorMode() as largest:
         index = fm.sinkhorn_pairs(*torch.randn(2, 3000, 2), reg=1.0, iterations=1)
     assert index.shape == (3000,) and 0 < largest.size <= 2**21

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fmkernels as fm
-from fmkernels.ops import dispatch
+from fmkernels.ops import plan_cache
 from tests.helpers.subprocesses import run_python
 
 
@@ -138,11 +138,11 @@ def test_100_000_calls_leak_no_memory():
 
 
 def test_plan_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_CACHE_KEYS", 16)
-    monkeypatch.setattr(dispatch, "plans", {})
+    monkeypatch.setattr(plan_cache, "MAX_CACHE_KEYS", 16)
+    monkeypatch.setattr(plan_cache, "plans", {})
     for length in range(1, 100):
         assert fm.euler_step(torch.ones(length), torch.ones(length), 1.0).sum() == 2 * length
-    assert len(dispatch.plans) <= 16
+    assert len(plan_cache.plans) <= 16
 
 
 def test_triton_without_a_driver_warns_once_and_falls_back():

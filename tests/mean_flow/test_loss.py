@@ -199,7 +199,7 @@ def test_misordered_times_are_rejected_before_the_model_runs(path):
 
 @pytest.mark.parametrize("path", [FORWARD, REVERSED], ids=str)
 def test_misordered_times_give_nan_where_they_cannot_be_read(backend, monkeypatch, path):
-    monkeypatch.setattr("fmkernels.mean_flow.loss.has_memory", lambda _: False)
+    monkeypatch.setattr("fmkernels.mean_flow.loss.can_read_values", lambda *_: False)
     noise, data, r, t = make_batch(path)
     r[1], t[1] = t[1].item(), r[1].item()
     losses = fm.mean_flow_loss(Linear(8, 8), noise, data, r, t, path=path, reduction="sample")

@@ -8,10 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+import fmkernels as fm
 from fmkernels.backends import pairwise as matmul_backend
 from fmkernels.backends.pairwise import PairwiseScores
 from fmkernels.ops import pairwise
 from fmkernels.ops.pairwise import reduce_pairwise
+
+
+def allow_dimension(dimension):
+    """Stops forcing a backend above the Triton kernel's limit, where the automatic choice is matmuls."""
+    is_too_wide = dimension > pairwise.MAX_TRITON_MEAN_DIMENSION
+    return fm.use_backend(None if is_too_wide else fm.backends.get_forced_backend())
+
 
 pytestmark = pytest.mark.parametrize("backend", ["reference", "triton"], indirect=True)
 
@@ -68,9 +76,19 @@ def test_dtypes_layouts_and_optional_terms(backend, dtype, dimension):
     keys = (100 + 8 * torch.randn(dimension, 401)).to(dtype).T[1::2]
     queries, center = torch.randn(4, dimension + 1)[:, 1:] / 20, torch.full((dimension,), 100.0)
     groups = torch.randint(3, (4,)), torch.randint(3, (200,))
-    assert_as_accurate_as_float32(
-        PairwiseScores(queries, keys, torch.randn(200), center, torch.rand(4), *groups)
-    )
+    with allow_dimension(dimension):
+        assert_as_accurate_as_float32(
+            PairwiseScores(queries, keys, torch.randn(200), center, torch.rand(4), *groups)
+        )
+
+
+@pytest.mark.parametrize(
+    "dtype, dimension, reason", [(torch.float64, 2, "float64"), (torch.float32, 129, "dimension 129")]
+)
+def test_forced_triton_does_not_fall_back(dtype, dimension, reason):
+    points = torch.ones(2, dimension, dtype=dtype)
+    with fm.use_backend("triton"), pytest.raises(RuntimeError, match=f"cannot run .*{reason}"):
+        reduce_pairwise(PairwiseScores(points, points, points[:, 0]), "mean")
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
@@ -131,7 +149,7 @@ def test_autocast_and_matmul_precision_are_ignored(backend, dimension):
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     try:
-        with torch.autocast(keys.device.type, torch.bfloat16):
+        with torch.autocast(keys.device.type, torch.bfloat16), allow_dimension(dimension):
             mean = reduce_pairwise(scores, "mean").mean
     finally:
         torch.set_float32_matmul_precision(precision)

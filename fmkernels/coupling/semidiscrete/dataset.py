@@ -31,7 +31,7 @@ def to_data_tensor(data: Any) -> Tensor:
     """Validates `data`, and returns it as a detached tensor."""
     data = convert_array(data)
     validation.check_tensor("data", data)
-    validation.check_has_batch("data", data)
+    validation.check_batch_dimension("data", data)
     if data.is_complex():
         raise TypeError(f"data must be real; got {data.dtype}")
     if data.numel() == 0:

@@ -18,7 +18,7 @@ from fmkernels.coupling.semidiscrete.progress import ProgressPrinter
 from fmkernels.coupling.semidiscrete.target import TargetDistribution
 from fmkernels.ops.noise import draw_integers
 from fmkernels.ops.pairwise import reduce_pairwise
-from fmkernels.ops.tracing import is_traced
+from fmkernels.ops.tracing import can_read_values
 from fmkernels.ops.validation import check_count, check_generator, validate_number
 
 FORMAT_VERSION = 1
@@ -213,11 +213,11 @@ class SemiDiscreteCoupling(nn.Module):
             raise ValueError(
                 "groups must be passed to pair if and only if the coupling was created with groups"
             )
-        if noise.is_cpu and not is_traced(noise):
+        if can_read_values(noise):
             validation.check_finite("noise", noise)
         if groups is not None:
             validation.check_groups(groups, noise.shape[0])
-            if groups.is_cpu and not is_traced(groups):
+            if can_read_values(groups):
                 self.target.check_labels_have_data(groups)
 
     def _get_signature(self) -> dict[str, Any]:

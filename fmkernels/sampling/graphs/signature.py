@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fmkernels._torch_compat import PLAIN_TENSOR_TYPES
 from fmkernels.ops.lazy import LazyNoise
-from fmkernels.ops.routing import PLAIN_TENSOR_TYPES
 
 MAX_OBJECT_DEPTH = 3
 """How many levels of plain objects and functions are inspected below a module or an argument."""

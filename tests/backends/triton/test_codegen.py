@@ -9,7 +9,7 @@ import torch
 import fmkernels as fm
 from fmkernels.backends.triton import elementwise, source
 from fmkernels.formula import coefficient, field, program, store
-from fmkernels.ops import dispatch, run
+from fmkernels.ops import plan_cache, run
 from tests.conftest import force_backend
 
 GOLDEN_DIRECTORY = Path(__file__).parent / "golden"
@@ -34,7 +34,7 @@ def run_transposed_sample_loss():
 def print_kernels(monkeypatch, capsys):
     """A function that returns what the print switch shows for a call, with an NVIDIA GPU's fast math."""
     monkeypatch.setenv("FMKERNELS_PRINT_KERNELS", "1")
-    monkeypatch.setattr(dispatch, "plans", {})
+    monkeypatch.setattr(plan_cache, "plans", {})
     monkeypatch.setattr(source, "_define_kernel", source._define_kernel.__wrapped__)
     monkeypatch.setattr(elementwise, "_supports_fast_math", lambda: True)
     monkeypatch.setattr(elementwise.ElementwiseKernel, "__call__", lambda kernel, values: 0)

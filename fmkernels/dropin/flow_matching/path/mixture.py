@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from fmkernels import discrete
-from fmkernels.discrete.validation import can_read_values, check_logits, check_token_range, check_tokens
+from fmkernels.discrete.validation import check_logits, check_token_range, check_tokens
 from fmkernels.dropin.flow_matching.path.path import ProbPath
 from fmkernels.dropin.flow_matching.path.path_sample import DiscretePathSample
 from fmkernels.dropin.flow_matching.path.scheduler.scheduler import ConvexScheduler, get_path
 from fmkernels.ops import validation
 from fmkernels.ops.operands import align_left
+from fmkernels.ops.tracing import can_read_values
 
 
 class MixtureDiscreteProbPath(ProbPath):
