@@ -21,8 +21,8 @@ from torch import Tensor
 from fmkernels.ops import validation
 from fmkernels.paths import LINEAR
 from fmkernels.sampling.flow import Flow
-from fmkernels.sampling.methods import convert_stages
-from fmkernels.sampling.multistep import generate_exponential_stages
+from fmkernels.sampling.methods.fixed import convert_stages
+from fmkernels.sampling.methods.multistep import generate_exponential_stages
 from fmkernels.sampling.runge_kutta import TABLEAUX
 from fmkernels.sampling.stage import Stage
 from fmkernels.sampling.stage_program import StateSpec

@@ -17,7 +17,7 @@ from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.scalars import nan_where
 from fmkernels.ops.tracing import can_read_values
 from fmkernels.paths import LINEAR, Path, check_path
-from fmkernels.sampling.loop import check_batch, check_output
+from fmkernels.sampling.model_calls import check_batch, check_output
 from fmkernels.training.interpolation import sample_path
 
 _ADAPTIVE_OFFSETS = {"adaptive": 0.01, "adaptive_mean": 0.001}

@@ -13,7 +13,7 @@ from fmkernels.ops.lazy import LazyNoise
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.sampling.euler import euler_step
 from fmkernels.sampling.grids import validate_grid
-from fmkernels.sampling.loop import check_output
+from fmkernels.sampling.model_calls import check_output
 from fmkernels.training.times import sample_time
 
 

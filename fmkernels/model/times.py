@@ -31,6 +31,27 @@ def to_batch_times(name: str, t: Tensor | float, like: Tensor) -> Tensor:
     return t.to(dtype) if t.ndim else t.to(like.device, dtype).expand(batch_shape)
 
 
+def _make_table(
+    times: Sequence[float],
+    shape: tuple[int, ...],
+    row_stride: int,
+    capacity: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, ...]:
+    values = torch.tensor(times, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    storage = values.new_empty(capacity * row_stride)  # Its size is independent of the step count.
+    table = storage.as_strided((len(times), row_stride), (row_stride, 1))
+    table.copy_(values.unsqueeze_(1))
+    if not shape:
+        return table[:, 0].unbind()
+    # The results of an unsafe split are not autograd views. torch.compile guards on the base of a view with
+    # dynamic shapes, so a model would recompile for the plain times that it gets during CUDA graph capture.
+    if padding := row_stride - shape[0]:
+        return table.view(-1).unsafe_split_with_sizes([shape[0], padding] * len(times))[::2]
+    return table.view(-1).unsafe_split(row_stride)
+
+
 class TimeTensors:
     """Makes a tensor of the shape `shape`, which is [] or [B], from each time."""
 
@@ -58,8 +79,9 @@ class TimeTensors:
         row_stride = -(-max((*self._shape, 1)) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         capacity = min(_MAX_TABLE_ROWS, _MAX_TABLE_ELEMENTS // row_stride)
         if min(capacity, len(times)) >= _MIN_TABLE_ROWS:
-            batches = itertools.batched(times, capacity)
-            tables = (self._make_table(batch, row_stride, capacity) for batch in batches)
+            # A generator that referred to `self` would keep the last table until garbage collection.
+            layout = self._shape, row_stride, capacity, self._dtype, self._device
+            tables = (_make_table(batch, *layout) for batch in itertools.batched(times, capacity))
             self._planned_rows = zip(times, itertools.chain.from_iterable(tables))
 
     def _can_use_table(self) -> bool:
@@ -71,16 +93,3 @@ class TimeTensors:
         return device_type == "cpu" or (
             device_type == "cuda" and not torch.cuda.is_current_stream_capturing()
         )
-
-    def _make_table(self, times: Sequence[float], row_stride: int, capacity: int) -> tuple[Tensor, ...]:
-        values = torch.tensor(times, dtype=self._dtype, device="cpu").to(self._device, non_blocking=True)
-        storage = values.new_empty(capacity * row_stride)  # Its size is independent of the step count.
-        table = storage.as_strided((len(times), row_stride), (row_stride, 1))
-        table.copy_(values.unsqueeze_(1))
-        if not self._shape:
-            return table[:, 0].unbind()
-        # The results of an unsafe split are not autograd views. torch.compile guards on the base of a view
-        # with dynamic shapes, so a model would recompile for the plain times of a CUDA graph capture.
-        if padding := row_stride - self._shape[0]:
-            return table.view(-1).unsafe_split_with_sizes([self._shape[0], padding] * len(times))[::2]
-        return table.view(-1).unsafe_split(row_stride)

@@ -4,12 +4,12 @@ from fmkernels.sampling.euler import euler_step
 from fmkernels.sampling.graphs import GraphSampler
 from fmkernels.sampling.grids import time_grid
 from fmkernels.sampling.guidance import APG, Guidance
-from fmkernels.sampling.jacobian_trace import divergence
-from fmkernels.sampling.likelihood import log_likelihood
-from fmkernels.sampling.loop import sample
+from fmkernels.sampling.likelihood.log_density import log_likelihood
+from fmkernels.sampling.likelihood.trace import divergence
 from fmkernels.sampling.masks import Inpaint
+from fmkernels.sampling.solve import sample
 from fmkernels.sampling.stepper import Stepper
-from fmkernels.sampling.stochastic_step import sde_step
+from fmkernels.sampling.stochastic.step import sde_step
 
 __all__ = [
     "APG",

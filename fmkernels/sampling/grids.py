@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,8 @@ from torch import Tensor
 from fmkernels.ops import validation
 from fmkernels.paths import Path, check_path
 from fmkernels.paths.shift import shift_time
+
+type Times = Tensor | Sequence[float]
 
 _MAX_SWAY = 2 / (math.pi - 2)  # Above it, the grid is not monotonic.
 
@@ -68,7 +69,7 @@ def time_grid(
     return times
 
 
-def specialize_number(value: Any) -> Any:
+def specialize_number[Value](value: Value) -> Value:
     """Makes a symbolic number a constant under torch.compile, which unrolls a solve for one grid."""
     if isinstance(value, Tensor) or not torch.compiler.is_compiling():
         return value
@@ -78,8 +79,30 @@ def specialize_number(value: Any) -> Any:
 
 
 def make_uniform_grid(steps: int, start: float, end: float) -> list[float]:
-    validation.check_count("steps", steps, 1)
     return [start, *[(start * (steps - i) + end * i) / steps for i in range(1, steps)], end]
+
+
+def resolve_times(
+    steps: int | None, times: Times | None, is_decreasing: bool, *, bounded: bool = True
+) -> list[float]:
+    """Returns the caller's `times`, or `steps` uniform steps over [0, 1] in the given direction."""
+    if (steps is None) == (times is None):
+        raise ValueError("pass exactly one of steps and times")
+    if steps is None:
+        return validate_grid(times, bounded)
+    validation.check_count("steps", steps, 1)
+    return make_uniform_grid(specialize_number(steps), float(is_decreasing), float(not is_decreasing))
+
+
+def resolve_times_toward_data(steps: int | None, times: Times | None, path: Path) -> list[float]:
+    """`resolve_times` for a sampler that cannot run from the data to the noise."""
+    grid = resolve_times(steps, times, path.is_reversed)
+    if (grid[-1] < grid[0]) != path.is_reversed:
+        raise ValueError(
+            f"times must run from noise to data; got {grid[0]:g} to {grid[-1]:g} on {path!r}. "
+            "If the noise is at t=1, pass path= with .reversed()."
+        )
+    return grid
 
 
 def clamp_time(t: float) -> float:
@@ -89,7 +112,7 @@ def clamp_time(t: float) -> float:
     return 1.0 if 1 - 1e-15 < t <= 1 + TIME_TOLERANCE else t
 
 
-def validate_grid(times: Any, bounded: bool) -> list[float]:
+def validate_grid(times: Times | None, bounded: bool) -> list[float]:
     """The caller's times as floats. A `bounded` grid must lie in [0, 1]."""
     if isinstance(times, Tensor) and times.requires_grad and torch.is_grad_enabled():
         raise ValueError("times must not require a gradient: a solve is differentiable in x and the model")

@@ -1,154 +1,129 @@
-"""`sample`: a whole solve from a model and an initial state."""
+"""The sampling loop. Every sampler calls `run_loop` with a `ModelCall` and a `StepRule`."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from fmkernels.model import ModelCall, State, Structure
 from fmkernels.ops import validation
-from fmkernels.ops.lazy import LazyNoise
-from fmkernels.paths import LINEAR, Path, check_path
-from fmkernels.sampling.drivers import solve
-from fmkernels.sampling.masks import Inpaint
-from fmkernels.sampling.model_calls import Model, bind_models
-from fmkernels.sampling.solver import Solver
+from fmkernels.sampling.guidance import Guidance
+
+type Callback = Callable[[int, float, State], object]
+"""Called as `callback(index, t, x)` after each step. It may edit x in place."""
+
+type GridStep = Callable[[int, Tensor, Tensor, Tensor | None, Tensor | float | None], Tensor]
+"""Computes the next x from the step index, x, both model outputs and the guidance scale."""
 
 
-def check_batch(x: Any, name: str = "x") -> None:
-    validation.check_field(name, x)
-    if not x.ndim:
-        raise ValueError(f"{name} needs a batch axis; got shape []")
+class StepRule:
+    """A state and the rule that advances it. Until `done`, `advance` consumes one model evaluation.
 
-
-def check_output(output: Any, x: Tensor) -> None:
-    validation.check_field("model_output", output)
-    if output.shape != x.shape:
-        raise ValueError(f"model_output has shape {list(output.shape)}, but its input has {list(x.shape)}")
-
-
-def sample(
-    model: Model,
-    x: Any,
-    *,
-    steps: int | None = None,
-    times: Tensor | Sequence[float] | None = None,
-    method: str = "euler",
-    path: Path = LINEAR,
-    prediction: str = "velocity",
-    model_kwargs: Mapping[str, Any] | None = None,
-    guidance: Any = None,
-    uncond: Model | str | None = None,
-    uncond_kwargs: Mapping[str, Any] | None = None,
-    frozen: Any = None,
-    inpaint: Inpaint | None = None,
-    transform: Callable[[float, Any], Any] | None = None,
-    eta: float | Callable[[float], float] = 0.0,
-    diffusion: float | Callable[[float], float] | None = None,
-    last_step: str = "sample",
-    generator: torch.Generator | None = None,
-    noise_sampler: Callable[[Tensor], Tensor | LazyNoise] | None = None,
-    return_log_density: bool = False,
-    rtol: float | None = None,
-    atol: float | None = None,
-    trajectory: bool = False,
-    callback: Callable[[int, float, Any], Any] | None = None,
-    progress: bool = False,
-    differentiable: bool = False,
-) -> Any:
-    """Solves dx/dt = v(x, t) from noise to data, with the state in fp32 or better.
-
-    Args:
-        model: Called as `model(x, t, **model_kwargs)`, with x in its initial dtype and [B] fp32 times. It
-            may write t, but not x. It returns its `prediction` with x's structure and shapes, which may be
-            wrapped in a 1-tuple or in an object with a `sample` attribute.
-        x: The initial state: a tensor [B, ...], lazy noise, or a tuple, list or dict of those. B is the
-            length of the first. For a container, `guidance` and `frozen` may be containers too.
-        steps: The number of uniform steps along `path`. A singular endpoint is offset by 0.001.
-        times: In place of `steps`, any strictly monotonic grid, in either direction.
-        method: `"euler"`, `"midpoint"`, `"heun"`, `"heun3"`, `"rk4"`, `"ab2"`, `"dpmpp_2m"`, `"unipc"`, or
-            `"dopri5"`, which chooses its own steps and only reports on the grid.
-        path: The path that the model was trained on, which also gives the direction of time.
-        prediction: `"velocity"`, `"data"`, `"noise"` or `"score"`.
-        model_kwargs: Keyword arguments for every model call.
-        guidance: A `Guidance`, or its scale. Requires `uncond` or `uncond_kwargs`.
-        uncond: The unconditional model. Or `"first"` or `"second"`: that half of a doubled batch.
-        uncond_kwargs: Overrides entries of `model_kwargs` in the unconditional call. For a doubled batch,
-            each is concatenated with the entry that it overrides.
-        frozen: A boolean mask, aligned from the left, of elements that keep their values.
-        inpaint: Known elements, which follow the path to their data.
-        transform: After each step, `transform(t, x)` gets a float and the fp32 state, and returns the state
-            to continue from.
-        eta: A number or a function of the float t. If it is not 0, each Euler step is an `sde_step`.
-        diffusion: In place of `eta`, the coefficient w of dx = (v + w score) dt + sqrt(2 w) dW.
-        last_step: The last step of an SDE: `"sample"`, its `"mean"`, or an `"euler"` step of the ODE.
-        generator: Seeds the noise of an SDE.
-        noise_sampler: In place of `generator`, maps a tensor to standard normal noise of its shape.
-        return_log_density: Whether to return the log-density of each SDE step too.
-        rtol: The relative tolerance of dopri5. The default is 1e-5.
-        atol: Its absolute tolerance. The default is 1e-5.
-        trajectory: Whether to return the state at every time of the grid.
-        callback: After each step and `transform`, `callback(index, t, x)` may read x or edit it in place.
-        progress: Whether to show a tqdm progress bar.
-        differentiable: Whether autograd records the solve.
-
-    Returns:
-        The final state, with x's structure, shapes and dtypes. With `trajectory`, each tensor is
-        [steps + 1, B, ...]. With `return_log_density`, a pair of that and the [steps, B] log-densities.
-
-    Raises:
-        TypeError: If an argument or a model output has the wrong type.
-        ValueError: If options conflict, a shape differs from x's, or the model writes x.
-        RuntimeError: If dopri5 cannot reach the tolerance.
-
-    >>> fm.sample(lambda x, t: torch.ones_like(x), torch.zeros(1, 2), steps=4)
-    tensor([[1., 1.]])
+    Attributes:
+        times: The grid. The rule calls `finish_step` at each of its times but the first.
+        call_times: The time arguments of the next model call.
+        guided: Whether `advance` requires the unconditional output.
+        done: Whether the state has reached the last time.
+        observers: Functions that receive the state after each step, and must not edit it.
     """
-    models = bind_models(model, model_kwargs, uncond, uncond_kwargs, guidance is not None)
-    check_path(path)
+
+    call_times: tuple[float, ...]
+
+    def __init__(self, structure: Structure, times: Sequence[float]) -> None:
+        self.structure, self.times = structure, list(times)
+        self.guided = self.done = False
+        self.observers: list[Callable[[State], object]] = []
+        self.callback: Callback | None = None
+        self.step_count = 0
+
+    def get_leaves(self) -> list[Tensor]:
+        """Returns the tensors of the model's next input, or those of the result once `done`."""
+        raise NotImplementedError
+
+    def get_planned_times(self) -> Sequence[tuple[float, ...]]:
+        """Returns `call_times` for the whole solve, or an empty sequence if they are not known in advance."""
+        raise NotImplementedError
+
+    def advance(self, outputs: Sequence[Tensor], unconds: Sequence[Tensor] | None) -> None:
+        """Consumes the leaves of the conditional output, and while `guided` the unconditional ones."""
+        raise NotImplementedError
+
+    def load_edits(self, name: str, x: State) -> None:
+        """Continues from `x`, a container in which the caller may have replaced tensors."""
+
+    def pack_state(self) -> State:
+        return self.structure.pack(self.get_leaves())
+
+    def finish_step(self) -> None:
+        """Runs the callback and the observers at the next time of the grid."""
+        self.step_count += 1
+        if self.callback is not None:
+            x = self.pack_state()
+            self.callback(self.step_count - 1, self.times[self.step_count], x)
+            self.load_edits("the callback's x", x)
+        for observer in self.observers:
+            observer(self.pack_state())
+
+
+class GridRule(StepRule):
+    """Calls the model at the start of each interval of `times`, and then `take_step`.
+
+    `take_step` must not write x. Its unconditional output and its scale are None in an unguided step.
+    """
+
+    def __init__(
+        self, x: Tensor, times: Sequence[float], take_step: GridStep, guidance: Guidance | None = None
+    ) -> None:
+        super().__init__(Structure(x), times)
+        self._x, self._take_step, self._guidance = x, take_step, guidance
+        self._load_next_step()
+
+    def _load_next_step(self) -> None:
+        t = self.times[self.step_count]
+        self.call_times, self.done = (t,), self.step_count == len(self.times) - 1
+        self._scale = None if self.done or self._guidance is None else self._guidance.get_scale(t)
+        self.guided = self._scale is not None
+
+    def get_leaves(self) -> list[Tensor]:
+        return [self._x]
+
+    def get_planned_times(self) -> Sequence[tuple[float, ...]]:
+        return [(t,) for t in self.times[:-1]]
+
+    def advance(self, outputs: Sequence[Tensor], unconds: Sequence[Tensor] | None) -> None:
+        uncond = None if unconds is None else unconds[0]
+        self._x = self._take_step(self.step_count, self._x, outputs[0], uncond, self._scale)
+        self.finish_step()
+        self._load_next_step()
+
+
+def run_loop(
+    call: ModelCall,
+    rule: StepRule,
+    *,
+    trajectory: bool = False,
+    callback: Callback | None = None,
+    progress: bool = False,
+) -> State:
+    """Advances `rule` to its end, and returns the final state. `sample` documents the options."""
     if callback is not None:
         validation.check_callable("callback", callback)
-    with torch.set_grad_enabled(bool(differentiable)), contextlib.ExitStack() as stack:
-        solver = Solver(
-            x,
-            steps=steps,
-            times=times,
-            method=method,
-            path=path,
-            prediction=prediction,
-            guidance=guidance,
-            frozen=frozen,
-            inpaint=inpaint,
-            transform=transform,
-            eta=eta,
-            diffusion=diffusion,
-            last_step=last_step,
-            generator=generator,
-            noise_sampler=noise_sampler,
-            return_log_density=return_log_density,
-            rtol=rtol,
-            atol=atol,
-        )
-        structure = solver.structure
-        for leaf in solver.leaves:
-            check_batch(leaf.visible, f"x{leaf.suffix}")
-        if callback is not None:
-            solver.set_callback(callback)
-        states = [solver.pack_visible()] if trajectory else []
-        if trajectory:
-            solver.observers.append(states.append)
+    rule.callback, structure = callback, rule.structure
+    states = [rule.get_leaves()] if trajectory else []
+    if trajectory:
+        rule.observers.append(lambda x: states.append([*structure.flatten("x", x)]))
+    with contextlib.ExitStack() as stack:
         if progress:
             from tqdm.auto import tqdm
 
-            progress_bar = stack.enter_context(tqdm(total=len(solver.times) - 1))
-            solver.observers.append(lambda state: progress_bar.update())
-        solve(solver, models)
-        result = solver.x
-        if solver.stages is None and not differentiable:
-            # dopri5 calls the model on the final state, and a model may set requires_grad on its input.
-            result = structure.pack([leaf.visible.detach() for leaf in solver.leaves])
-        if trajectory:
-            columns = zip(*[structure.flatten("x", state) for state in states])
-            result = structure.pack([torch.stack(column) for column in columns])
-        return (result, solver.log_density) if return_log_density else result
+            progress_bar = stack.enter_context(tqdm(total=len(rule.times) - 1))
+            rule.observers.append(lambda x: progress_bar.update())
+        call.plan_times(rule.get_planned_times())
+        while not rule.done:
+            rule.advance(*call.evaluate(rule.get_leaves(), rule.call_times, rule.guided))
+    leaves = [torch.stack(column) for column in zip(*states)] if trajectory else rule.get_leaves()
+    if not torch.is_grad_enabled():
+        # dopri5 calls the model on the final state, and a model may set requires_grad on its input.
+        leaves = [leaf.detach() if leaf.requires_grad else leaf for leaf in leaves]
+    return structure.pack(leaves)

@@ -12,6 +12,9 @@ from fmkernels.ops import validation
 from fmkernels.ops.operands import align_left
 from fmkernels.sampling.flow import Flow
 
+_NOISE_END_TOLERANCE = 1.001e-3
+"""A solve that starts this near the noise end, as the grids of diffusers may, starts from pure noise."""
+
 
 @dataclass(frozen=True, eq=False)
 class Inpaint:
@@ -25,7 +28,7 @@ class Inpaint:
         data: The known values, with x's shape. For a tuple or dict state, a container like x, with None (or
             no key) for a tensor that has no known elements.
         mask: Boolean, aligned with x from the left. True selects a known element. For a tuple or dict state,
-            one mask for all tensors or a container like `data`.
+            one mask for all tensors, or a container like `data`.
 
     >>> inpaint = fm.Inpaint(torch.full((1, 2), 7.0), torch.tensor([[True, False]]))
     >>> fm.sample(lambda x, t: torch.ones_like(x), torch.zeros(1, 2), steps=4, inpaint=inpaint)
@@ -51,7 +54,7 @@ def split_inpaint(inpaint: Any, structure: Structure) -> list[Inpaint | None]:
     leaves = zip(
         structure.broadcast("inpaint.data", inpaint.data), structure.broadcast("inpaint.mask", inpaint.mask)
     )
-    return [None if data is None else Inpaint(data, mask) for data, mask in leaves]
+    return [None if data is None or mask is None else Inpaint(data, mask) for data, mask in leaves]
 
 
 class InpaintSchedule:
@@ -61,7 +64,7 @@ class InpaintSchedule:
         self._flow = flow
         schedule = flow.get_differentiable_schedule(start)
         self._start_alpha, self._start_beta = schedule.alpha, schedule.beta
-        if flow.is_noise_endpoint(start):
+        if abs(start - flow.is_reversed) <= _NOISE_END_TOLERANCE:
             noise_end = flow.get_differentiable_schedule(float(flow.is_reversed))
             self._start_alpha, self._start_beta = 0.0, noise_end.beta
         elif flow.get_schedule(start).beta == 0:

@@ -72,3 +72,15 @@ def bind_models(
     return BoundModels(
         _bind_kwargs(model, _concatenate_kwargs(kwargs, overrides, uncond_index)), None, uncond_index
     )
+
+
+def check_batch(x: Any, name: str = "x") -> None:
+    validation.check_field(name, x)
+    if not x.ndim:
+        raise ValueError(f"{name} needs a batch axis; got shape []")
+
+
+def check_output(output: Any, x: Tensor) -> None:
+    validation.check_field("model_output", output)
+    if output.shape != x.shape:
+        raise ValueError(f"model_output has shape {list(output.shape)}, but its input has {list(x.shape)}")

@@ -18,9 +18,9 @@ from fmkernels.formula import (
     store,
     where,
 )
-from fmkernels.sampling.guidance_program import FROZEN, MODEL_OUTPUT, GuidanceSpec
-from fmkernels.sampling.sde import build_log_density
+from fmkernels.sampling.guidance.program import FROZEN, MODEL_OUTPUT, GuidanceSpec
 from fmkernels.sampling.stage import Rows, is_point
+from fmkernels.sampling.stochastic.coefficients import build_log_density
 
 _X, _VISIBLE, _INPAINT_MASK = field("x"), field("visible"), mask("inpaint_mask")
 

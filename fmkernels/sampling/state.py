@@ -8,8 +8,6 @@
 - A model owns its output, which is valid only until its next call. The solver keeps only copies.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,13 +17,9 @@ from torch.compiler import is_compiling
 from fmkernels._torch_compat import is_transform_active
 from fmkernels.model.writes import call_outside_inference_mode
 from fmkernels.ops import run
-from fmkernels.ops.dispatch import bind_program
-from fmkernels.sampling.guidance_program import GuidanceSpec
+from fmkernels.sampling.guidance.program import GuidanceSpec
 from fmkernels.sampling.stage import Stage, is_point
 from fmkernels.sampling.stage_program import StateSpec, build_residual_program, build_stage_program
-
-type StepFunction = Callable[[Stage, Any, Any], Tensor]
-"""From a stage and the conditional and unconditional outputs to the next `visible`."""
 
 
 class State:
@@ -97,36 +91,6 @@ class State:
         if fused.norm_count:
             self.squared_norms = results[-fused.norm_count :]
         return point_name
-
-    def make_euler_step(
-        self, first_stage: Stage, inputs: dict[str, Any], guidance: GuidanceSpec | None
-    ) -> StepFunction | None:
-        """`apply` with its decisions made once, for unrecorded stages with constant rows and `inputs`.
-
-        Returns None if the rows use a register other than x.
-        """
-        fused = build_stage_program(first_stage.rows, guidance, self.spec, False)
-        if fused.read or fused.point_name != "x" or fused.written not in ((), ("x",)):
-            return None
-        registers, constants = self.registers, {**inputs, **self.constants}
-        output_names = ["model_output"] if guidance is None else ["model_output", "uncond_output"]
-        launch = bind_program(fused.program, ["x", *output_names, *first_stage.weights, *constants])
-        if is_inference_mode_enabled():
-            launch = functools.partial(call_outside_inference_mode, launch)
-        constant_values = [*constants.values()]
-        out: list[Tensor | None] = []
-
-        def step(stage: Stage, output: Any, uncond: Any) -> Tensor:
-            nonlocal out
-            values = [registers["x"], output] if guidance is None else [registers["x"], output, uncond]
-            results = launch([*values, *stage.weights.values(), *constant_values, *out])
-            registers["x"] = results[0]
-            self.visible = visible = results[-1]
-            if visible is not results[0]:
-                out = [results[0], None]
-            return visible
-
-        return step
 
     def _can_fuse_merge(self) -> bool:
         """A fused merge sends the gradient of unchanged elements to the register, bypassing any edit."""

@@ -1,8 +1,10 @@
 """The solvers of `sample`, for callers who own their sampling loop."""
 
-from typing import Any
+from collections.abc import Sequence
 
-from fmkernels.model.writes import copy_tensor, is_traced
+from fmkernels._torch_compat import get_version
+from fmkernels.model import State
+from fmkernels.model.writes import check_versions, is_traced
 from fmkernels.sampling.solver import Solver
 
 
@@ -39,31 +41,33 @@ class Stepper(Solver):
     """
 
     is_editable = True
-    _versions: list[int] | None = None  # Those of `x`, while it is an intermediate point.
+    _versions: Sequence[int] = ()  # The versions of `x`, while it is an intermediate point.
+
+    def _load_next_stage(self) -> None:
+        super()._load_next_stage()
+        self.t = self.call_times[0]
+        self._publish_state()
+
+    def _publish_state(self) -> None:
+        self.x = self.pack_state()
+        is_intermediate = self.leaves[0].visible_name != "x" and not is_traced()
+        self._versions = [get_version(leaf) for leaf in self.get_leaves()] if is_intermediate else ()
 
     def _load_assignment(self) -> None:
-        if self._versions is not None:
-            self.check_versions(self._versions, "within a step; assign to stepper.x instead")
+        if self._versions:
+            explanation = "within a step; assign to stepper.x instead"
+            check_versions(self.structure.get_leaf_names(), self.get_leaves(), self._versions, explanation)
         if self.x is not self.leaves[0].visible:
             self.load_edits("stepper.x", self.x)
-            self.x = self.pack_visible()
-            self._record_versions()
-
-    def _record_versions(self) -> None:
-        self._versions = None if is_traced() or self.leaves[0].visible_name == "x" else self.get_versions()
+            self._publish_state()
 
     @property
-    def state(self) -> Any:
+    def state(self) -> State:
         """A copy of the state after the last complete step, in fp32 or better."""
         self._load_assignment()
-        for leaf in self.leaves:
-            if leaf.visible_name == "x":
-                leaf.merge_edits()
-        return self.structure.pack(
-            [copy_tensor(leaf.registers["x"], leaf.compute_dtype) for leaf in self.leaves]
-        )
+        return self.copy_state()
 
-    def step(self, output: Any, uncond: Any = None) -> list[Any]:
+    def step(self, output: State, uncond: State = None) -> list[State]:
         """Consumes the model's output at (`x`, `t`).
 
         Args:
@@ -80,9 +84,11 @@ class Stepper(Solver):
             RuntimeError: If the solve is done.
             ValueError: If an output has the wrong structure or shape.
         """
+        if uncond is not None and not self._has_guidance:
+            raise ValueError("uncond requires guidance")
         self._load_assignment()
-        states: list[Any] = []
+        states: list[State] = []
         self.observers = [states.append]
-        self.advance(output, uncond)
-        self._record_versions()
+        outputs = self.structure.flatten_output("model_output", output)
+        self.advance(outputs, self.structure.flatten_output("uncond_output", uncond) if self.guided else None)
         return states

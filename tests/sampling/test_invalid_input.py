@@ -10,8 +10,8 @@ from tests.sampling.models import cosine_model, sine_model
 @pytest.mark.parametrize(
     ("error", "message", "options"),
     [
-        (ValueError, "steps or times, not both", {"times": [0, 1]}),
-        (ValueError, "requires steps or times", {"steps": None}),
+        (ValueError, "exactly one of steps and times", {"times": [0, 1]}),
+        (ValueError, "exactly one of steps and times", {"steps": None}),
         (ValueError, "steps must be at least 1", {"steps": 0}),
         (TypeError, "steps must be an integer", {"steps": 2.0}),
         (ValueError, "strictly monotonic", {"steps": None, "times": [0, 0.5, 0.5, 1]}),

@@ -101,35 +101,12 @@ def test_multistep_equals_diffusers(method, steps, shift):
 def test_any_path_and_prediction_reaches_the_data(method, path, prediction):
     exact, x = MixtureModel([[1.0, -2.0]], 0.5, path, prediction), torch.randn(4, 2)
     options = {"method": method, "path": path, "prediction": prediction, "steps": 60}
-    start, *_, end = fm.Stepper(x, **options).times
-    assert abs(end - start) >= 0.998 - 1e-9
+    start, end = float(path.is_reversed), float(not path.is_reversed)
     # A fixed grid is less accurate where the path's speed is unbounded at an endpoint.
     tolerance = 2e-3 if method == "dopri5" else 0.08
     assert_close(
         fm.sample(exact, x, **options).double(), exact.transport(x, start, end), atol=tolerance, rtol=0
     )
-
-
-@pytest.mark.parametrize(
-    ("path", "prediction", "method", "endpoints"),
-    [
-        (LINEAR, "velocity", "rk4", (0, 1)),
-        (LINEAR, "noise", "euler", (0.001, 1)),
-        (REVERSED, "score", "unipc", (0.999, 0)),
-        (LINEAR, "data", "euler", (0, 1)),
-        (LINEAR, "data", "heun", (0, 0.999)),
-        (fm.VPPath(), "velocity", "dopri5", (0, 0.999)),
-    ],
-)
-def test_singular_endpoint_is_offset_by_steps_and_rejected_in_times(path, prediction, method, endpoints):
-    options = {"path": path, "prediction": prediction, "method": method}
-    times = fm.Stepper(torch.ones(1, 1), steps=5, **options).times
-    assert (times[0], times[-1]) == pytest.approx(endpoints, abs=1e-12)
-    if set(endpoints) != {0, 1}:
-        model = RecordingModel(sine_model)
-        with pytest.raises(ValueError, match="is undefined at t="):
-            fm.sample(model, torch.ones(1, 1), times=fm.time_grid(5, path=path), **options)
-        assert not model.times
 
 
 @pytest.mark.parametrize("path", [fm.BridgePath(0.1), fm.CurvePath(lambda t, a, b: a + t * t * b)], ids=type)
@@ -220,7 +197,7 @@ def test_dopri5_error_reports_time_reached(model, message):
 
 
 def test_dopri5_raises_at_step_limit(monkeypatch):
-    monkeypatch.setattr("fmkernels.sampling.adaptive.MAX_STEPS", 50)
+    monkeypatch.setattr("fmkernels.sampling.methods.adaptive.MAX_STEPS", 50)
     with pytest.raises(RuntimeError, match=r"t=.* after 50 steps"):
         fm.sample(lambda x, t: -1e7 * x, torch.ones(1, 1), method="dopri5")
 

@@ -15,7 +15,7 @@ from fmkernels.ops.lazy import LazyNoise
 from fmkernels.sampling.graphs import runtime as graph_capture
 from fmkernels.sampling.graphs.captured_solve import CapturedSolve
 from fmkernels.sampling.graphs.signature import Opaque, Signature
-from fmkernels.sampling.loop import sample
+from fmkernels.sampling.solve import sample
 
 # A process can run one capture at a time, and a capture locks the default generator against replays too.
 _lock = threading.RLock()

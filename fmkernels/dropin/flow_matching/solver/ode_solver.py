@@ -1,6 +1,5 @@
 """flow_matching's ODE solver, with the grid of steps that torchdiffeq uses."""
 
-import collections
 import itertools
 import math
 import warnings
@@ -11,14 +10,15 @@ import torch
 from torch import Tensor
 
 from fmkernels.dropin.flow_matching.solver.solver import Solver
+from fmkernels.model import ModelCall
 from fmkernels.ops import validation
+from fmkernels.ops.operands import to_compute_dtype
 from fmkernels.sampling import solver as sampling
-from fmkernels.sampling.drivers import solve
 from fmkernels.sampling.grids import validate_grid
-from fmkernels.sampling.jacobian_trace import draw_probes
-from fmkernels.sampling.likelihood import solve_augmented_ode, split_state
-from fmkernels.sampling.loop import check_batch
-from fmkernels.sampling.model_calls import BoundModels
+from fmkernels.sampling.likelihood.log_density import solve_augmented_ode
+from fmkernels.sampling.likelihood.trace import draw_probes
+from fmkernels.sampling.loop import run_loop
+from fmkernels.sampling.model_calls import check_batch
 
 _METHODS = {
     "euler": "euler",
@@ -110,8 +110,12 @@ class ODESolver(Solver):
             interpolator = _OutputInterpolator(x_init, solver.times, output_times)
             if return_intermediates:
                 solver.observers.append(interpolator.add_state)
-            solve(solver, BoundModels(self._bind_model(model_extras)), scalar_time=True)
-            return torch.stack(interpolator.outputs) if return_intermediates else solver.x
+            model = self._bind_model(model_extras)
+            call = ModelCall(
+                model, solver.pack_state(), on_write="raise", check_output=None, scalar_time=True
+            )
+            x = run_loop(call, solver)
+            return torch.stack(interpolator.outputs) if return_intermediates else x
 
     def compute_likelihood(
         self,
@@ -138,15 +142,8 @@ class ODESolver(Solver):
                     f"time_grid must run from 1 to 0; got {output_times[0]:g} to {output_times[-1]:g}"
                 )
             options = make_solver_options(output_times, step_size, method, atol, rtol)
-            model = self._bind_model(model_extras)
-            states = solve_augmented_ode(
-                model, x_1, probes, differentiable=enable_grad, scalar_time=True, **options
-            )
-            if not return_intermediates:
-                x_0, integral = split_state(collections.deque(states, maxlen=1)[0], x_1)
-                return x_0, log_p0(x_0) + integral
-            interpolator = _OutputInterpolator(next(states), options["times"], output_times)
-            for state in states:
-                interpolator.add_state(state)
-            points, integrals = split_state(torch.stack(interpolator.outputs), x_1)
-            return points, log_p0(points[-1]) + integrals[-1]
+            call = ModelCall(self._bind_model(model_extras), x_1, scalar_time=True)
+            interpolator = _OutputInterpolator(*to_compute_dtype(x_1), options["times"], output_times)
+            observer = (lambda state: interpolator.add_state(state[0])) if return_intermediates else None
+            x_0, integral = solve_augmented_ode(call, x_1, probes, observer=observer, **options)
+            return torch.stack(interpolator.outputs) if return_intermediates else x_0, log_p0(x_0) + integral

@@ -22,11 +22,3 @@ class TimeWarp(NamedTuple):
     def compute_derivative(self, t: float) -> float:
         """dt/du at the time t."""
         return self.p * self.to_uniform(t) ** (self.p - 1) * self.q * (1 - t) ** (1 - 1 / self.q)
-
-
-class WarpedGrid(list[float]):
-    """Times that are uniform in the variable u of `warp`."""
-
-    def __init__(self, times: list[float], warp: TimeWarp) -> None:
-        super().__init__(times)
-        self.warp = warp

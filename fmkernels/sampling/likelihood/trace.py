@@ -2,17 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from fmkernels._torch_compat import compute_vjp
-from fmkernels.model.structure import unwrap_output
+from fmkernels.model import Model, ModelCall, to_batch_times
 from fmkernels.ops import validation
-from fmkernels.sampling.loop import check_batch, check_output
-from fmkernels.sampling.model_calls import bind_models
+from fmkernels.sampling.model_calls import check_batch
 
 MAX_DEFAULT_EXACT_SIZE = 64
 """Above this many elements per sample, the caller must choose between the exact trace and an estimate."""
@@ -21,11 +19,11 @@ _MAX_EXHAUSTIVE_BATCH_SIZE = 32
 _DEPENDENCE_THRESHOLD = 1e-6
 
 
-def check_points(x: Any) -> None:
+def check_points(x: Tensor) -> None:
     """Checks that `x` is a floating-point tensor with a batch dimension."""
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor; got {validation.describe_type(x)}")
-    check_batch(x)
+    check_batch(x, "x")
 
 
 def draw_probes(
@@ -104,28 +102,24 @@ def _compute_trace(output: Tensor, x: Tensor, probes: Tensor | None, create_grap
 
 
 def compute_output_and_divergence(
-    model: Callable[[Tensor, Tensor], Tensor],
+    call: ModelCall,
     x: Tensor,
-    t: Tensor,
+    t: Tensor | float,
     probes: Tensor | None,
     differentiable: bool,
     check_independence: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `model(x, t)` and its [B] divergences, in fp32 or better.
-
-    The model receives copies of `x` and `t`, so it may modify them in place.
-    """
+    """Returns `call(x, t)` and its [B] divergences, which are in fp32 or better."""
     with torch.inference_mode(False), torch.enable_grad():
         if differentiable and x.requires_grad:
             x = x.view_as(x)  # A separate node, in case the model also reads x through a closure.
         else:
             x = (x.clone() if x.is_inference() else x.detach()).requires_grad_()
-        output = unwrap_output(model(x.clone(), t.clone()))
-        check_output(output, x)
+        output = call(x, t)
         if not output.requires_grad:
             # An output with no graph has zero divergence only if it does not depend on x.
             output = output.clone()
-            if not torch.equal(output, unwrap_output(model(2 * x.detach() + 1, t.clone()))):
+            if not torch.equal(output, call(2 * x.detach() + 1, t)):
                 raise ValueError("model's output depends on x but has no gradient; remove no_grad or detach")
             return output, x.new_zeros(len(x), dtype=torch.promote_types(x.dtype, torch.float32))
         if check_independence:
@@ -135,11 +129,11 @@ def compute_output_and_divergence(
 
 
 def divergence(
-    model: Callable[..., Tensor],
+    model: Model,
     x: Tensor,
     t: Tensor | float,
     *,
-    model_kwargs: Mapping[str, Any] | None = None,
+    model_kwargs: Mapping[str, object] | None = None,
     exact: bool | None = None,
     probes: int | None = None,
     generator: torch.Generator | None = None,
@@ -170,16 +164,11 @@ def divergence(
     >>> fm.divergence(lambda x, t: x * x, torch.tensor([[1.0, 2.0]]), 0.5)
     tensor([6.])
     """
-    model = bind_models(model, model_kwargs, None, None, is_guided=False).model
     check_points(x)
-    validation.check_time_type("t", t)
-    compute_dtype = torch.promote_types(x.dtype, torch.float32)
-    if isinstance(t, Tensor):
-        validation.check_alignment("t", t.shape, "x", x.shape)
-        validation.check_time_range("t", t)
-        t = t.to(x.device, compute_dtype).expand(len(x), *t.shape[1:])
-    else:
-        t = torch.full((len(x),), t, dtype=compute_dtype, device=x.device)
+    call, t = ModelCall(model, x, model_kwargs), to_batch_times("t", t, x)
+    validation.check_alignment("t", t.shape, "x", x.shape)
+    validation.check_time_range("t", t)
+    t = t.to(x.device).expand(len(x), *t.shape[1:])
     vectors = draw_probes(x, exact, probes, generator)
     # Each sample has its own probes, so the estimator is unbiased even if the samples interact.
-    return compute_output_and_divergence(model, x, t, vectors, differentiable, vectors is None)[1]
+    return compute_output_and_divergence(call, x, t, vectors, differentiable, vectors is None)[1]

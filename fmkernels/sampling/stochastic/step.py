@@ -26,7 +26,7 @@ from fmkernels.ops.noise import lazy_noise
 from fmkernels.ops.operands import align_left
 from fmkernels.paths import LINEAR, AffinePath, Path, check_path
 from fmkernels.sampling.grids import TIME_TOLERANCE, clamp_time
-from fmkernels.sampling.sde import (
+from fmkernels.sampling.stochastic.coefficients import (
     NoiseScale,
     build_log_density,
     compute_sde_coefficients,

@@ -15,6 +15,9 @@ _INTERVAL_TOLERANCE = 1e-7
 
 _SCAN_INTERVAL_COUNT = 256
 
+type GuidanceScale = float | Tensor | Callable[[float], float | Tensor]
+type GuidanceOption = Guidance | GuidanceScale | None
+
 
 @dataclass(frozen=True, kw_only=True)
 class APG:
@@ -128,3 +131,8 @@ class Guidance:
                 else:
                     left, left_value = middle, value
         return discontinuities
+
+
+def to_guidance(option: Guidance | GuidanceScale) -> Guidance:
+    """Returns the `guidance` argument of a sampler as a `Guidance`."""
+    return option if isinstance(option, Guidance) else Guidance(option)

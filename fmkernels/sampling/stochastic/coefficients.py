@@ -6,7 +6,7 @@ g^2 = eta^2 beta |alpha' beta - alpha beta'| / alpha, which is Flow-GRPO's on th
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -19,6 +19,9 @@ from fmkernels.paths import Path, Schedule
 from fmkernels.sampling.flow import Flow
 from fmkernels.sampling.grids import specialize_number
 from fmkernels.sampling.stage import Rows, Stage
+
+type NoiseLevel = float | Callable[[float], float]
+"""The value of `eta` or `diffusion`: a number, or a function of t."""
 
 _ROWS: Rows = (
     ("_mean", (("x", "x_weight"), ("slope", "velocity_weight"))),

@@ -1,85 +1,74 @@
 """The log-density that a model's flow assigns to data, by the instantaneous change of variables formula."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from fmkernels.model import Model, ModelCall
+from fmkernels.model.times import get_time_dtype
 from fmkernels.ops import validation
 from fmkernels.ops.scalars import get_math_module
 from fmkernels.paths import LINEAR, CurvePath, Path, check_path
 from fmkernels.paths.base import ScheduledPath
-from fmkernels.sampling.adaptive import validate_tolerances
 from fmkernels.sampling.flow import Flow
-from fmkernels.sampling.jacobian_trace import (
-    check_points,
-    compute_output_and_divergence,
-    draw_probes,
-)
-from fmkernels.sampling.methods import resolve_grid
-from fmkernels.sampling.model_calls import bind_models
+from fmkernels.sampling.likelihood.trace import check_points, compute_output_and_divergence, draw_probes
+from fmkernels.sampling.loop import run_loop
+from fmkernels.sampling.methods.grid import Grid, resolve_grid
+from fmkernels.sampling.methods.spec import validate_method
 from fmkernels.sampling.solver import Solver
+
+type AugmentedState = tuple[Tensor, Tensor]
+"""The points, and the [B] integrals of their divergences. Both are in fp32 or better."""
 
 _MAX_NOISE_END_DISTANCE = 0.05
 """The default source density applies only to a solve that ends within this distance of the noise end."""
 
 
 def solve_augmented_ode(
-    model: Callable[[Tensor, Tensor], Tensor],
+    call: ModelCall,
     x: Tensor,
     probes: Tensor | None,
     *,
-    times: Sequence[float],
+    times: Sequence[float] | Grid,
     method: str,
     path: Path | None = None,
     prediction: str = "velocity",
     rtol: float | None = None,
     atol: float | None = None,
-    differentiable: bool = False,
-    scalar_time: bool = False,
-) -> Iterator[Tensor]:
-    """Integrates the velocity together with its divergence, and yields the state at each of `times`.
+    observer: Callable[[AugmentedState], object] | None = None,
+) -> AugmentedState:
+    """Integrates the velocity together with its divergence, and returns the final state.
 
-    A state is [B, D + 1] in fp32 or better: the flattened point, then the integral of the divergence.
-    `probes` comes from `draw_probes`. The model's t has shape [B], or shape [] with `scalar_time`.
+    `probes` comes from `draw_probes`. `observer` receives the state at each of `times` but the first.
+    Autograd records the solve if the grad mode is enabled.
     """
-    flow, batch_size, sample_size = Flow(path, prediction, like=x), len(x), math.prod(x.shape[1:])
-    flat_x = x.reshape(batch_size, sample_size).to(torch.promote_types(x.dtype, torch.float32))
-    state = torch.nn.functional.pad(flat_x, (0, 1))
-    # In the error norm of an adaptive step, the last column has the same weight as all others together.
-    scale = state.new_ones(1, sample_size + 1)
-    scale[:, -1].fill_(max(sample_size, 1) ** -0.5)
-    tolerances = {name: value * scale for name, value in validate_tolerances(method, rtol, atol).items()}
-    solver = Solver(state, times=times, method=method, path=path, **tolerances)
-    reached_states: list[Tensor] = []
-    solver.observers.append(reached_states.append)
+    dtype, differentiable = get_time_dtype([x]), torch.is_grad_enabled()
+    flow, sample_size = Flow(path, prediction, dtype, x.device), math.prod(x.shape[1:])
+    state = x.to(dtype), x.new_zeros(len(x), dtype=dtype)
+    solver = Solver(state, times=times, method=method, path=path, rtol=rtol, atol=atol)
+    solver.observers += [] if observer is None else [observer]
     # The samples must be independent. A model may mix them only at some times, so this is tested twice.
-    check_distances = [0.0, abs(times[-1] - times[0]) / 2]
-    yield state
-    while not solver.done:
-        t, point = solver.t, solver.x.narrow(1, 0, sample_size).reshape(x.shape)
-        if check_independence := bool(check_distances) and abs(t - times[0]) >= check_distances[0]:
+    first_time = solver.times[0]
+    check_distances = [0.0, abs(solver.times[-1] - first_time) / 2]
+
+    def compute_derivatives(state: AugmentedState, _: Tensor) -> AugmentedState:
+        point, (t,) = state[0], solver.call_times
+        if check_independence := bool(check_distances) and abs(t - first_time) >= check_distances[0]:
             del check_distances[0]
-        weights = flow.get_conversion_weights(t, "velocity")
-        model_time = point.new_full(() if scalar_time else (batch_size,), t)
-        velocity, trace = compute_output_and_divergence(
-            model, point.to(x.dtype), model_time, probes, differentiable, check_independence
+        weights = flow.get_conversion_weights(flow.round_time(t), "velocity")
+        output, trace = compute_output_and_divergence(
+            call, point.to(x.dtype), t, probes, differentiable, check_independence
         )
-        if weights is not None:
-            output_weight, x_weight = weights
-            velocity = output_weight * velocity.to(point.dtype) + x_weight * point
-            trace = output_weight * trace + x_weight * sample_size
-        solver.advance(torch.cat([velocity.reshape(batch_size, sample_size), trace.unsqueeze(1)], 1))
-        yield from reached_states
-        reached_states.clear()
+        if weights is None:
+            return output, trace
+        output_weight, x_weight = weights
+        return output_weight * output.to(
+            dtype
+        ) + x_weight * point, output_weight * trace + x_weight * sample_size
 
-
-def split_state(states: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Splits [..., B, D + 1] states into points with the sample shape of `like`, and [..., B] integrals."""
-    return states[..., :-1].reshape(states.shape[:-1] + like.shape[1:]).contiguous(), states[..., -1]
+    return run_loop(ModelCall(compute_derivatives, state, on_write="allow", check_output=None), solver)
 
 
 def _compute_curve_noise_scale(path: CurvePath, x: Tensor) -> Tensor:
@@ -119,10 +108,10 @@ def _create_default_source(path: Path, end_time: float, x: Tensor) -> Callable[[
 
 
 def log_likelihood(
-    model: Callable[..., Tensor],
+    model: Model,
     x: Tensor,
     *,
-    model_kwargs: Mapping[str, Any] | None = None,
+    model_kwargs: Mapping[str, object] | None = None,
     steps: int | None = None,
     times: Tensor | Sequence[float] | None = None,
     method: str | None = None,
@@ -160,8 +149,8 @@ def log_likelihood(
     >>> fm.log_likelihood(lambda x, t: x, torch.zeros(1, 1), steps=4)  # N(0, e^2) at 0
     tensor([-1.9189])
     """
-    model = bind_models(model, model_kwargs, None, None, is_guided=False).model
     check_points(x)
+    call = ModelCall(model, x, model_kwargs)
     check_path(path)
     if path.manifold is not None or not isinstance(path, (ScheduledPath, CurvePath)):
         raise ValueError(f"path must be a path in Euclidean space; got {path!r}")
@@ -169,21 +158,26 @@ def log_likelihood(
         validation.check_callable("source", source)
     if method is None:
         method = "dopri5" if steps is None and times is None else "rk4"
-    flow = Flow(path, prediction)
-    grid = resolve_grid(flow, method, steps, times, toward_data=False)
-    if times is None:
-        grid[0] = flow.get_usable_endpoint(grid[0], "velocity")
-    if flow.is_toward_data(grid[0], grid[-1]):
-        raise ValueError(f"times must run from data to noise; got {grid[0]:g} to {grid[-1]:g} on {path!r}")
+    flow = Flow(path, prediction, get_time_dtype([x]))
+    grid = resolve_grid(flow, validate_method(method), steps, times, toward_data=False)
+    first, last = grid.times[0], grid.times[-1]
+    if flow.is_toward_data(first, last):
+        raise ValueError(f"times must run from data to noise; got {first:g} to {last:g} on {path!r}")
     vectors = draw_probes(x, exact, probes, generator)
-    options: dict[str, Any] = {"path": path, "prediction": prediction, "rtol": rtol, "atol": atol}
 
     with torch.set_grad_enabled(bool(differentiable)):
-        source = _create_default_source(path, grid[-1], x) if source is None else source
-        states = solve_augmented_ode(
-            model, x, vectors, times=grid, method=method, differentiable=differentiable, **options
+        source = _create_default_source(path, last, x) if source is None else source
+        noise, integral = solve_augmented_ode(
+            call,
+            x,
+            vectors,
+            times=grid,
+            method=method,
+            path=path,
+            prediction=prediction,
+            rtol=rtol,
+            atol=atol,
         )
-        noise, integral = split_state(deque(states, maxlen=1)[0], x)
         log_density = source(noise)
         validation.check_field("source's result", log_density)
         if log_density.shape != integral.shape:

@@ -23,7 +23,7 @@ from fmkernels.formula import (
 )
 from fmkernels.ops import run
 from fmkernels.sampling.grids import specialize_number
-from fmkernels.sampling.guidance import Guidance
+from fmkernels.sampling.guidance.options import Guidance
 from fmkernels.sampling.masks import count_unmasked
 
 MODEL_OUTPUT, FROZEN = field("model_output"), mask("frozen")

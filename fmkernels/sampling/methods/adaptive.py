@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fmkernels.backends.sharding import to_full_tensor
-from fmkernels.ops.validation import validate_number
+from fmkernels.sampling.flow import Flow
 from fmkernels.sampling.leaf import Leaf
+from fmkernels.sampling.methods.grid import Grid
+from fmkernels.sampling.methods.spec import MethodSpec
 from fmkernels.sampling.runge_kutta import ButcherTableau
 from fmkernels.sampling.stage import Stage
-
-DEFAULT_TOLERANCE = 1e-5
 
 MAX_STEPS = 10_000
 """The limit on trial steps in one solve, so that a stiff or noisy model raises instead of hanging."""
@@ -42,24 +41,11 @@ _MIDPOINT_WEIGHTS = [
     11237099 / 470086768,
 ]
 
+_FIRST_OPEN_STEP, _OPEN_STEP_RATIO = 1e-3, 16
+"""The first trial size of the last step of an open grid, and the divisor of that size after a rejection."""
+
 _SEGMENT_MARGIN = 1e-6
 """Guidance is evaluated at least this far inside a segment, so that it never sees the adjacent one."""
-
-
-def validate_tolerances(method: str, rtol: Any, atol: Any) -> dict[str, Any]:
-    """rtol and atol by name, with their defaults. Each is a number, or a tensor aligned from the left."""
-    if method != "dopri5":
-        if rtol is not None or atol is not None:
-            raise ValueError(f"rtol and atol require method='dopri5'; got method={method!r}")
-        return {}
-    arguments = {"rtol": rtol, "atol": atol}
-    tolerances = {name: DEFAULT_TOLERANCE if value is None else value for name, value in arguments.items()}
-    numbers = {name: value for name, value in tolerances.items() if not isinstance(value, Tensor)}
-    for name, value in numbers.items():
-        validate_number(name, value, 0)
-    if len(numbers) == 2 and not any(numbers.values()):
-        raise ValueError("rtol and atol must not both be 0")
-    return tolerances
 
 
 def _make_slope_terms(weights: Sequence[float], current_index: int = -1) -> dict[str, float]:
@@ -72,6 +58,10 @@ _FIRST_SLOPE_STAGE = Stage.of(0, "x", {"k0": {"slope": 1}})
 _INITIAL_NORMS_STAGE = Stage.of(0, "x", {"k0": {"slope": 1}, "#x": {"x": 1}, "#slope": {"slope": 1}})
 _EULER_STAGE = Stage.of(0, "", {"point": {"x": 1, "k0": 1.0}})
 _SLOPE_CHANGE_STAGE = Stage.of(1, "point", {"#change": {"slope": 1, "k0": -1}})
+_LAST_EULER_STAGE = Stage.of(0, "", {"next": {"x": 1, "k0": 1.0}})
+_LAST_MIDPOINT_STAGE = Stage.of(
+    0.5, "point", {"next": {"x": 1, "slope": 1.0}, "#change": {"slope": 1.0, "k0": -1.0}}
+)
 _TRIAL_STAGES = [
     *(
         Stage.of(
@@ -107,34 +97,38 @@ class DormandPrince:
 
     Args:
         leaves: The state.
-        times: The times at which to report the state.
-        discontinuities: Times that no step may cross. They divide the solve into segments.
+        flow, method, grid: The validated options of the solve.
         report: Called when the leaves show the state at the next of `times`. Returns whether it changed them.
     """
 
     def __init__(
-        self,
-        leaves: Sequence[Leaf],
-        times: Sequence[float],
-        discontinuities: Sequence[float],
-        report: Callable[[], bool],
+        self, leaves: Sequence[Leaf], flow: Flow, method: MethodSpec, grid: Grid, report: Callable[[], bool]
     ) -> None:
-        self._leaves, self._times, self._report = leaves, times, report
-        self._discontinuities = discontinuities
+        self._leaves, self._flow, self._grid, self._report = leaves, flow, grid, report
+        self._times = times = grid.times
+        for t in (times[0], times[-1]):
+            flow.get_conversion_weights(
+                grid.clamp_call_time(t), "velocity"
+            )  # It raises before any model call.
+        self._discontinuities: list[float] = []  # No step crosses these. They divide the solve into segments.
+        for leaf in leaves:
+            leaf.constants.update(rtol=method.rtol, atol=method.atol)
+            if leaf.guidance is not None:
+                self._discontinuities += leaf.guidance.options.find_discontinuities(times[0], times[-1])
         self._direction = math.copysign(1, times[-1] - times[0])
         self._element_counts = [max(_count_unmasked_elements(leaf), 1) for leaf in leaves]
         self._report_index = 1
         self._segment = (times[0], times[-1])
 
-    def _enter_segment(self, t: float) -> float:
-        """Returns the end of the segment that starts at t."""
+    def _enter_segment(self, t: float, horizon: float) -> float:
+        """Returns the end of the segment that starts at t, which is `horizon` at the latest."""
         later = [bound for bound in self._discontinuities if (bound - t) * self._direction > 0]
-        end = min([*later, self._times[-1]], key=lambda bound: bound * self._direction)
+        end = min([*later, horizon], key=lambda bound: bound * self._direction)
         self._segment = min(t, end), max(t, end)
         return end
 
     def _scale_stage(self, unit_stage: Stage, t: float, t_next: float, h: float = 0.0) -> Stage:
-        """`unit_stage` at the time t, in a step of size h."""
+        """Returns `unit_stage` at the time t, in a step of size h."""
         t_guidance = None
         if self._discontinuities:
             low, high = self._segment
@@ -143,8 +137,17 @@ class DormandPrince:
         weights = {name: h * weight for name, weight in unit_stage.weights.items()}
         return Stage(t, unit_stage.input_name, unit_stage.rows, weights, t_next, t_guidance)
 
+    def _make_call_stage(self, unit_stage: Stage, t: float, t_next: float, h: float = 0.0) -> Stage:
+        """`_scale_stage` for a stage that calls the model, whose output it converts to a velocity."""
+        t = self._grid.clamp_call_time(t)
+        stage = self._scale_stage(unit_stage, t, t_next, h)
+        if self._flow.prediction == "velocity":
+            return stage
+        # Near t=1 the weights are sensitive to the rounding of the time that the model receives.
+        return stage.with_conversion(self._flow.get_conversion_weights(self._flow.round_time(t), "velocity"))
+
     def _read_norms(self) -> list[float]:
-        """Root mean squares over the batch, in units of the tolerance. Of several leaves, the largest."""
+        """Returns the root mean squares over the batch in units of the tolerance, maximized over leaves."""
         norms = [
             [math.sqrt(to_full_tensor(total).item() / count) for total in leaf.squared_norms]
             for leaf, count in zip(self._leaves, self._element_counts)
@@ -158,14 +161,14 @@ class DormandPrince:
             leaf.compute_point(stage, {})
 
     def _estimate_first_step(self, t: float, end: float) -> Generator[Stage, None, float]:
-        yield self._scale_stage(_INITIAL_NORMS_STAGE, t, t)
+        yield self._make_call_stage(_INITIAL_NORMS_STAGE, t, t)
         x_norm, slope_norm = self._read_norms()
         if not math.isfinite(x_norm + slope_norm):
             raise RuntimeError(f"dopri5 stopped at t={t:.6g}: the state or the model's output is not finite")
         probe = min(0.01 * x_norm / slope_norm if min(x_norm, slope_norm) >= 1e-5 else 1e-6, abs(end - t))
         t_probe = end if probe == abs(end - t) else t + self._direction * probe
         self._combine_slopes(_EULER_STAGE, t_probe, self._direction * probe)
-        yield self._scale_stage(_SLOPE_CHANGE_STAGE, t_probe, t_probe)
+        yield self._make_call_stage(_SLOPE_CHANGE_STAGE, t_probe, t_probe)
         rate = max(slope_norm, self._read_norms()[0] / probe)
         if not 1e-15 < rate < math.inf:
             return max(1e-6, 1e-3 * probe)
@@ -176,7 +179,22 @@ class DormandPrince:
         times = [end if node == 1 else t + node * h for node in _TABLEAU.c]
         self._combine_slopes(_EULER_STAGE, times[1], _TABLEAU.c[1] * h)
         for unit_stage, t_stage, t_next in zip(_TRIAL_STAGES, times[1:], [*times[2:], end]):
-            yield self._scale_stage(unit_stage, t_stage, t_next, h)
+            yield self._make_call_stage(unit_stage, t_stage, t_next, h)
+
+    def _try_open_step(self, t: float) -> Generator[Stage, None, bool]:
+        """Steps to the last time without a model call there. Returns whether the error is acceptable.
+
+        The step is the midpoint rule, and its error estimate is its difference from an Euler step. Beyond the
+        range of model calls, it is that Euler step.
+        """
+        last = self._times[-1]
+        h = last - t
+        if abs(h) <= 2 * abs(last - self._grid.clamp_call_time(last)):
+            self._combine_slopes(_LAST_EULER_STAGE, last, h)
+            return True
+        self._combine_slopes(_EULER_STAGE, t + h / 2, h / 2)
+        yield self._make_call_stage(_LAST_MIDPOINT_STAGE, t + h / 2, last, h)
+        return self._read_norms()[0] <= 1
 
     def _accept_step(self, t: float, end: float) -> tuple[float, bool]:
         """Reports the grid times within the step. Returns the new time, and whether k0 is valid there."""
@@ -202,7 +220,13 @@ class DormandPrince:
     def generate_stages(self) -> Iterator[Stage]:
         t, last = self._times[0], self._times[-1]
         min_step = 64 * torch.finfo(torch.float64).eps * max(abs(t), abs(last))
-        segment_end = self._enter_segment(t)
+        # On an open grid, Dormand-Prince steps end at `horizon`, and `_try_open_step` covers the remainder.
+        horizon = last
+        if self._grid.is_open:
+            horizon = min(
+                last - self._direction * _FIRST_OPEN_STEP, self._times[-2], key=lambda x: abs(last - x)
+            )
+        segment_end = self._enter_segment(t, horizon)
         step = max((yield from self._estimate_first_step(t, segment_end)), min_step)
         for _ in range(MAX_STEPS):
             end = segment_end if step >= abs(segment_end - t) else t + self._direction * step
@@ -214,13 +238,19 @@ class DormandPrince:
                 # The end of a segment may have shortened this step, but it does not limit the next one.
                 next_step = max(next_step, step) if end == segment_end else next_step
                 t, has_slope = self._accept_step(t, end)
+                if t == segment_end and t != horizon:
+                    segment_end, has_slope = self._enter_segment(t, horizon), False
+                if not has_slope:
+                    yield self._make_call_stage(_FIRST_SLOPE_STAGE, t, t)
+                if t == horizon and t != last:
+                    self._enter_segment(t, last)
+                    if (yield from self._try_open_step(t)):
+                        t = self._accept_step(t, last)[0]
+                    horizon = self._grid.clamp_call_time(last - (last - t) / _OPEN_STEP_RATIO)
+                    segment_end = self._enter_segment(t, horizon)
                 if t == last:
                     self._report()
                     return
-                if t == segment_end:
-                    segment_end, has_slope = self._enter_segment(t), False
-                if not has_slope:
-                    yield self._scale_stage(_FIRST_SLOPE_STAGE, t, t)
             elif next_step < min_step:
                 cause = "the step size underflowed" if math.isfinite(error) else "the state is not finite"
                 raise RuntimeError(f"dopri5 stopped at t={t:.6g}: {cause}")

@@ -1,0 +1,1 @@
+"""Divergences of a model, and the log-densities that follow from them."""

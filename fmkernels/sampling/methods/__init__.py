@@ -1,0 +1,1 @@
+"""The integration methods: their options, their grids and their stages."""

@@ -1,0 +1,1 @@
+"""Stochastic sampling: the SDE that has the marginals of a flow."""
