@@ -85,7 +85,7 @@ def test_dtypes_layouts_and_optional_terms(backend, dtype, dimension):
 @pytest.mark.parametrize(
     "dtype, dimension, reason", [(torch.float64, 2, "float64"), (torch.float32, 129, "dimension 129")]
 )
-def test_forced_triton_does_not_fall_back(dtype, dimension, reason):
+def test_forced_triton_does_not_fall_back(backend, dtype, dimension, reason):
     points = torch.ones(2, dimension, dtype=dtype)
     with fm.use_backend("triton"), pytest.raises(RuntimeError, match=f"cannot run .*{reason}"):
         reduce_pairwise(PairwiseScores(points, points, points[:, 0]), "mean")
