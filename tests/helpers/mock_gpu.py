@@ -33,6 +33,7 @@ def install_mock_gpu_driver(target, on_launch=None, check_times_on_host=False):
     driver = types.SimpleNamespace(
         get_current_target=lambda: TARGETS[target],
         get_current_device=lambda: target,
+        utils=types.SimpleNamespace(get_device_properties=lambda device: {"max_shared_mem": 227 * 1024}),
         get_current_stream=len,  # A C function of the device, as the real one is.
     )
     triton.runtime.driver.set_active(driver)

@@ -10,12 +10,18 @@ import triton.language as tl
 from torch import Tensor
 
 from fmkernels.backends.triton import online_softmax
-from fmkernels.backends.triton.online_softmax import compute_exp, replace_negative_infinity
+from fmkernels.backends.triton.launcher import get_shared_memory_limit
+from fmkernels.backends.triton.online_softmax import (
+    compute_exp,
+    replace_negative_infinity,
+    split_program_index,
+)
 
 MAX_UNROLLED_DIMENSION = 4
 """Up to this dimension the kernel needs no tensor cores, and is fast enough to compute every row."""
 
 _MAX_BLOCK_D = 128
+_WIDE_TILE_BYTES = 128 * 1024
 _MAX_PARTIAL_ELEMENTS = 2**22
 
 
@@ -127,16 +133,17 @@ def mixture_posterior_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """The grid is (blocks of rows, splits of the data, blocks of the mean's coordinates)."""
-    queries = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    """The grid is (blocks of rows times blocks of the mean's coordinates, splits of the data)."""
+    row_block, coordinate_block = split_program_index(DIMENSION, BLOCK_D)
+    queries = row_block.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     if row_index_ptr is None:
         mask, rows = queries < query_count, tl.minimum(queries, query_count - 1)
     else:
         row_count = tl.load(row_count_ptr)
-        if tl.program_id(0) * BLOCK_M >= row_count:
+        if row_block * BLOCK_M >= row_count:
             return
         mask, rows = queries < row_count, tl.load(row_index_ptr + tl.minimum(queries, row_count - 1))
-    coordinates = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)
+    coordinates = coordinate_block * BLOCK_D + tl.arange(0, BLOCK_D)
     start = tl.program_id(1) * keys_per_split
     end = tl.minimum(start + keys_per_split, key_count)
 
@@ -154,7 +161,7 @@ def mixture_posterior_kernel(
 
     maximum_ptr, total_ptr, sum_ptr = partial_ptrs
     offsets = tl.program_id(1).to(tl.int64) * query_count + queries
-    if tl.program_id(2) == 0:
+    if coordinate_block == 0:
         tl.store(maximum_ptr + offsets, maximum, mask=mask)
         tl.store(total_ptr + offsets, total, mask=mask)
     sum_mask = mask[None, :] & (coordinates[:, None] < DIMENSION)
@@ -166,6 +173,8 @@ def _select_tile_config(dimension: int) -> tuple[int, int, int, int]:
     padded_dimension = online_softmax.round_up_to_power_of_2(dimension)
     if dimension <= MAX_UNROLLED_DIMENSION:
         return 128, 8, padded_dimension, 2
+    if dimension > 64 and get_shared_memory_limit() < _WIDE_TILE_BYTES:
+        return 16, 16, _MAX_BLOCK_D, 4
     return 32, 32, min(max(padded_dimension, 16), _MAX_BLOCK_D), 4
 
 
@@ -186,7 +195,8 @@ def compute_posterior(
     (query_count, dimension), key_count = x.shape, data.shape[0]
     if dimension > MAX_UNROLLED_DIMENSION and data.itemsize < 4:
         data = data.float()  # Triton 3.6 cannot compile a float64 dot of values that were loaded as 16 bits.
-    block_m, block_n, block_d, warp_count = _select_tile_config(dimension)
+    with online_softmax.select_device(x):
+        block_m, block_n, block_d, warp_count = _select_tile_config(dimension)
     row_block_count = -(-query_count // block_m)
     # Few rows are usually selected, so the number of splits is limited only by the partial results' memory.
     min_programs = row_block_count if selection is None else 1
@@ -196,7 +206,7 @@ def compute_posterior(
     partials = maxima, totals, x.new_empty(split_count, query_count, dimension)
     indices, row_count, center, needs_differences = selection or (None,) * 4
     with online_softmax.select_device(x):
-        mixture_posterior_kernel[row_block_count, split_count, -(-dimension // block_d)](
+        mixture_posterior_kernel[row_block_count * -(-dimension // block_d), split_count](
             (x.contiguous(), data, alpha.contiguous(), variance.contiguous(), center),
             data.stride(),
             indices,

@@ -53,6 +53,13 @@ def replace_negative_infinity(maximum: tl.tensor) -> tl.tensor:
     return tl.where(maximum == -float("inf"), 0.0, maximum)
 
 
+@triton.jit
+def split_program_index(DIMENSION: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
+    """Returns a program's row and block of coordinates. Only the first grid axis can exceed 65,535."""
+    block_count: tl.constexpr = (DIMENSION + BLOCK_D - 1) // BLOCK_D
+    return tl.program_id(0) // block_count, tl.program_id(0) % block_count
+
+
 @triton.jit(do_not_specialize=["query_count", "split_count"])
 def merge_softmax_splits_kernel(
     partial_maximum_ptr: tl.tensor,
@@ -70,7 +77,8 @@ def merge_softmax_splits_kernel(
     BLOCK_D: tl.constexpr,
 ) -> None:
     """One program per query and block of coordinates."""
-    query = tl.program_id(0).to(tl.int64)
+    query, coordinate_block = split_program_index(DIMENSION, BLOCK_D)
+    query = query.to(tl.int64)
     row = query
     if row_index_ptr is not None:
         if query >= tl.load(row_count_ptr):
@@ -82,12 +90,12 @@ def merge_softmax_splits_kernel(
     maximum = tl.max(maxima, 0)
     weights = tl.exp(maxima - replace_negative_infinity(maximum))
     total = tl.sum(weights * tl.load(partial_total_ptr + offsets, mask=mask, other=0.0), 0)
-    if tl.program_id(1) == 0:
+    if coordinate_block == 0:
         tl.store(log_sum_exp_ptr + row, maximum + tl.log(total))
         if maximum_ptr is not None:
             tl.store(maximum_ptr + row, maximum)
     if mean_ptr is not None:
-        coordinates = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+        coordinates = coordinate_block * BLOCK_D + tl.arange(0, BLOCK_D)
         sums = tl.load(
             partial_sum_ptr + offsets[:, None] * DIMENSION + coordinates[None, :],
             mask=mask[:, None] & (coordinates[None, :] < DIMENSION),
@@ -110,7 +118,7 @@ def merge_softmax_splits(
     split_count, query_count = partials[0].shape
     dimension = 1 if outputs[2] is None else outputs[2].shape[1]
     block_d = min(round_up_to_power_of_2(dimension), _MERGE_BLOCK_D)
-    merge_softmax_splits_kernel[query_count, -(-dimension // block_d)](
+    merge_softmax_splits_kernel[(query_count * -(-dimension // block_d),)](
         *partials,
         *outputs,
         row_indices,

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from fmkernels.backends.pairwise import PairwiseResult, PairwiseScores, allocate_result
 from fmkernels.backends.triton import online_softmax, pairwise_kernels
+from fmkernels.backends.triton.launcher import get_shared_memory_limit
+
+_TENSOR_CORE_TILE_BYTES = 99 * 1024
 
 
 class TileConfig(NamedTuple):
@@ -18,8 +21,10 @@ class TileConfig(NamedTuple):
 
 
 def select_tile_config(dimension: int, mode: str) -> TileConfig:
-    """Every configuration fits in the 99 KiB of shared memory of consumer GPUs."""
+    """Returns a tile that fits the current GPU's shared memory."""
     padded_dimension = max(online_softmax.round_up_to_power_of_2(dimension), 16)
+    if get_shared_memory_limit() < _TENSOR_CORE_TILE_BYTES:
+        return TileConfig(32, 16 if dimension > 64 else 32, 32 if dimension > 128 else padded_dimension, 4, 1)
     if dimension > 128:
         return TileConfig(128, 64, 32, 8, 2)
     if mode == "mean":
@@ -39,7 +44,8 @@ def reduce_by_kernel(scores: PairwiseScores, mode: str, seed: Tensor | None) -> 
     """Reduces over float32, bfloat16 or float16 keys on the queries' device, in place and in any layout."""
     queries, keys = scores.queries, scores.keys
     (query_count, dimension), key_count = queries.shape, keys.shape[0]
-    config = select_tile_config(dimension, mode)
+    with online_softmax.select_device(queries):
+        config = select_tile_config(dimension, mode)
     query_block_count = -(-query_count // config.block_queries)
     split_count, keys_per_split = online_softmax.split_keys(key_count, config.block_keys, query_block_count)
     operands = (
