@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fmkernels.formula import COMPUTE_DTYPE, INPUT_DTYPE, Program, Result
+from fmkernels.ops.lazy import LazyNoise
 
+type Operand = Tensor | LazyNoise | float | None
 type Operands = Mapping[str, Any]
 type Outputs = Sequence[Tensor | None]
 

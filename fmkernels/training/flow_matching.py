@@ -1,6 +1,6 @@
 """One object that holds the conventions which training and sampling must share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,19 +8,19 @@ from torch import Tensor
 
 from fmkernels import sampling
 from fmkernels.manifolds import Euclidean, Manifold
-from fmkernels.manifolds.geodesic import GeodesicPath
-from fmkernels.model.structure import Structure
+from fmkernels.model import Model, ModelCall, State, Structure, to_batch_times
 from fmkernels.ops import validation
+from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.noise import lazy_noise
-from fmkernels.paths import LINEAR, Path, check_path
-from fmkernels.paths.shift import shift_time
+from fmkernels.paths import LINEAR, Path
 from fmkernels.training.interpolation import interpolate
 from fmkernels.training.loss_options import validate_loss_options
 from fmkernels.training.losses import flow_matching_loss
-from fmkernels.training.times import sample_time
+from fmkernels.training.padding import replace_padding
+from fmkernels.training.times import TimeSampler
 
 
-class FlowMatching:
+class FlowMatching(TimeSampler):
     """Holds a path, a prediction type, a time distribution and loss options, and applies them to every call.
 
     Args:
@@ -59,11 +59,11 @@ class FlowMatching:
         power: float | None = None,
         reduction: str = "mean",
     ) -> None:
-        check_path(path)
+        super().__init__(
+            path, distribution, shift, mean=mean, std=std, scale=scale, concentration=concentration
+        )
         path.check_prediction(prediction, 0.5)
-        time_options = {"mean": mean, "std": std, "scale": scale, "concentration": concentration}
-        self.path, self.prediction, self.distribution, self.shift = path, prediction, distribution, shift
-        self.time_options: dict[str, Any] = {name: x for name, x in time_options.items() if x is not None}
+        self.prediction = prediction
         self.loss_options: dict[str, Any] = {
             "penalty": penalty,
             "delta": delta,
@@ -71,46 +71,22 @@ class FlowMatching:
             "power": power,
             "reduction": reduction,
         }
-        # Calls on empty tensors validate the options now, and consume no random numbers.
-        if not callable(distribution):
-            sample_time(0, distribution=distribution, device="cpu", **self.time_options)
-        elif self.time_options:
-            raise ValueError(f"{next(iter(self.time_options))} is not an option of a callable distribution")
-        if shift is not None and not isinstance(shift, Tensor):
-            validation.validate_number("shift", shift, 0, strict=True)
         validate_loss_options(torch.empty(0), weight=None, mask=None, denominator=None, **self.loss_options)
-
-    def sample_time(
-        self, n: int, *, device: torch.device | str | None = None, generator: torch.Generator | None = None
-    ) -> Tensor:
-        """Draws [n] training times, as `compute_loss` does."""
-        if callable(self.distribution):
-            t = self.distribution(n, device=device, generator=generator)
-            return t if self.shift is None else shift_time(t, self.shift, self.path)
-        return sample_time(
-            n,
-            distribution=self.distribution,
-            shift=self.shift,
-            path=self.path,
-            device=device,
-            generator=generator,
-            **self.time_options,
-        )
 
     def compute_loss(
         self,
-        model: Callable[..., Any],
-        data: Any,
+        model: Model,
+        data: State,
         *,
-        model_kwargs: Mapping[str, Any] | None = None,
-        noise: Any = None,
+        model_kwargs: Mapping[str, object] | None = None,
+        noise: State | LazyNoise | None = None,
         t: Tensor | float | None = None,
-        z: Any = None,
-        weight: Any = None,
-        mask: Any = None,
-        denominator: Any = None,
+        z: State | LazyNoise | None = None,
+        weight: State | float | None = None,
+        mask: State | bool | None = None,
+        denominator: State | float | None = None,
         generator: torch.Generator | None = None,
-    ) -> Any:
+    ) -> State:
         """Runs a training step up to `backward`: draws times and noise, interpolates, and calls the model.
 
         Args:
@@ -123,7 +99,8 @@ class FlowMatching:
             t: The times: a float, or a tensor aligned from the left with `data`. By default [B] are drawn.
             z: The auxiliary noise of a path that has one. The default is lazy noise.
             weight, mask, denominator: As for `flow_matching_loss`. With several tensors of data, each is one
-                value for all, or a container with data's structure.
+                value for all, or a container with data's structure. Where `mask` is false, the model gets
+                x_t as if any NaN or infinite padding were 0, or any invalid point were valid.
             generator: The source of the times and noise. The default is torch's.
 
         Returns:
@@ -133,39 +110,23 @@ class FlowMatching:
         Raises:
             ValueError, TypeError: As for `flow_matching_loss`, or if a structure differs from data's.
         """
-        validation.check_callable("model", model)
-        if model_kwargs is not None and not isinstance(model_kwargs, Mapping):
-            raise TypeError(f"model_kwargs must be a dict; got {validation.describe_type(model_kwargs)}")
         structure = Structure(data, "data")
-        leaves = structure.flatten("data", data)
-        for name, leaf in zip(structure.get_leaf_names("data"), leaves):
-            validation.check_batch(name, leaf)
-            if leaf.shape[0] != leaves[0].shape[0]:
-                raise ValueError(
-                    f"{name} needs a batch dimension of size {leaves[0].shape[0]}; got {list(leaf.shape)}"
-                )
+        leaves = _flatten_batch(structure, data)
+        call = ModelCall(model, data, model_kwargs, on_write="allow", check_output=None, name="data")
         paths = self._get_leaf_paths(structure)
-        t = self._prepare_times(t, leaves[0], generator)
+        if t is None:
+            t = self.sample_time(leaves[0].shape[0], device=leaves[0].device, generator=generator)
+        t = to_batch_times("t", t, leaves[0])
         noises = [None] * len(leaves) if noise is None else structure.flatten("noise", noise)
         zs = [None] * len(leaves) if z is None else structure.flatten("z", z)
         masks = structure.broadcast("mask", mask)
+        path_arguments = [
+            _prepare_path_arguments(*arguments, generator)
+            for arguments in zip(paths, leaves, noises, zs, masks)
+        ]
 
-        x_ts, path_arguments = [], []
-        for path, leaf, leaf_noise, leaf_z, leaf_mask in zip(paths, leaves, noises, zs, masks):
-            if isinstance(path, GeodesicPath) and leaf_mask is not None:
-                leaf = path.replace_padding("data", leaf, leaf_mask)
-                if leaf_noise is not None:
-                    leaf_noise = path.replace_padding("noise", leaf_noise, leaf_mask)
-            if leaf_noise is None:
-                leaf_noise = _sample_source(path, leaf, generator)
-            if leaf_z is None and path.needs_z:
-                leaf_z = lazy_noise(leaf, generator=generator)
-            x_ts.append(interpolate(leaf_noise, leaf, t, path=path, z=leaf_z))
-            path_arguments.append({"noise": leaf_noise, "data": leaf, "path": path, "z": leaf_z})
-
-        # The model gets a copy of t, since it may scale its argument in place.
-        output = model(structure.pack(x_ts), t.clone(), **(model_kwargs or {}))
-        preds = structure.flatten_output("model_output", output)
+        x_ts = [interpolate(t=t, **arguments) for arguments in path_arguments]
+        preds, _ = call.evaluate(x_ts, [t], guided=False)
         for suffix, pred, path, leaf in zip(structure.get_leaf_names(""), preds, paths, leaves):
             _check_output(suffix, pred, path, leaf)
         options = {"t": t, "prediction": self.prediction, **self.loss_options}
@@ -183,7 +144,7 @@ class FlowMatching:
         ]
         return structure.pack(losses) if options["reduction"] == "none" else sum(losses[1:], losses[0])
 
-    def sample(self, model: Callable[..., Any], x: Any, **options: Any) -> Any:
+    def sample(self, model: Model, x: State, **options: Any) -> State:
         """Calls `fm.sample` with this object's path and prediction.
 
         Args:
@@ -206,23 +167,47 @@ class FlowMatching:
         structure.get_manifolds(path.manifold)  # Raises if the structures differ.
         return [path[key] for key in structure.keys]
 
-    def _prepare_times(self, t: Any, like: Tensor, generator: torch.Generator | None) -> Tensor:
-        """At least [B] times, in the dtype that `sample` gives the model."""
-        batch_size, dtype = like.shape[0], torch.promote_types(like.dtype, torch.float32)
-        if t is None:
-            t = self.sample_time(batch_size, device=like.device, generator=generator)
-        validation.check_time_type("t", t)
-        if not isinstance(t, Tensor):
-            return torch.full((batch_size,), t, dtype=dtype, device=like.device)
-        return t.to(dtype) if t.ndim else t.to(like.device, dtype).expand(batch_size)
-
-    def __repr__(self) -> str:
-        options = {"path": self.path, "prediction": self.prediction, "distribution": self.distribution}
-        options |= {**self.time_options, "shift": self.shift, **self.loss_options}
-        return f"FlowMatching({', '.join(f'{name}={x!r}' for name, x in options.items() if x is not None)})"
+    def _get_options(self) -> dict[str, object]:
+        return {
+            "path": self.path,
+            "prediction": self.prediction,
+            **super()._get_options(),
+            **self.loss_options,
+        }
 
 
-def _check_output(suffix: str, output: Any, path: Path, data: Tensor) -> None:
+def _flatten_batch(structure: Structure, data: State) -> Sequence[Tensor]:
+    leaves = structure.flatten("data", data)
+    for name, leaf in zip(structure.get_leaf_names(), leaves):
+        validation.check_batch(name, leaf)
+        if leaf.shape[0] != leaves[0].shape[0]:
+            raise ValueError(
+                f"{name} needs a batch dimension of size {leaves[0].shape[0]}; got {list(leaf.shape)}"
+            )
+    return leaves
+
+
+def _prepare_path_arguments(
+    path: Path,
+    data: Tensor,
+    noise: Tensor | LazyNoise | None,
+    z: Tensor | LazyNoise | None,
+    mask: Tensor | bool | None,
+    generator: torch.Generator | None,
+) -> dict[str, Any]:
+    """Returns the arguments that `interpolate` and the loss share, with any missing noise drawn."""
+    data = replace_padding("data", data, mask, path)
+    noise = (
+        _sample_source(path, data, generator)
+        if noise is None
+        else replace_padding("noise", noise, mask, path)
+    )
+    if path.needs_z:
+        z = lazy_noise(data, generator=generator) if z is None else replace_padding("z", z, mask)
+    return {"noise": noise, "data": data, "path": path, "z": z}
+
+
+def _check_output(suffix: str, output: Tensor, path: Path, data: Tensor) -> None:
     validation.check_field(f"model_output{suffix}", output)
     expected = data.shape if path.manifold is None else path.manifold.get_tangent_shape(data.shape)
     if output.shape != expected:
@@ -232,7 +217,7 @@ def _check_output(suffix: str, output: Any, path: Path, data: Tensor) -> None:
         )
 
 
-def _sample_source(path: Path, data: Tensor, generator: torch.Generator | None) -> Any:
+def _sample_source(path: Path, data: Tensor, generator: torch.Generator | None) -> Tensor | LazyNoise:
     if path.manifold is None:
         return lazy_noise(data, generator=generator)
     if isinstance(path.manifold, Euclidean):

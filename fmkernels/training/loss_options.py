@@ -1,11 +1,12 @@
 """Validates the options that all losses share, into a `LossSpec` and the operands that go with it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fmkernels.ops import validation
 from fmkernels.ops.reduction import compute_denominator
+from fmkernels.ops.results import Operand
 from fmkernels.training.penalties import NOISE_LEVEL_WEIGHTINGS, PENALTIES, PENALTIES_WITH_DELTA
 
 WEIGHTINGS = (*NOISE_LEVEL_WEIGHTINGS, "adaptive")
@@ -22,11 +23,20 @@ class LossSpec(NamedTuple):
     has_tensor_denominator: bool = False  # The host cannot check its value, so the program does.
 
 
+class LossOptions:
+    """The validated options of one call. `operands` has "pred", and those of the other options that apply."""
+
+    __slots__ = ("operands", "power", "spec")
+
+    def __init__(self, spec: LossSpec, operands: dict[str, Operand], power: float) -> None:
+        self.spec, self.operands, self.power = spec, operands, power
+
+
 DEFAULT_LOSS_SPEC = LossSpec()
 _DEFAULT_FIELDS = tuple(DEFAULT_LOSS_SPEC)
 
 
-def _validate_delta(penalty: str, delta: Any) -> Tensor | float | None:
+def _validate_delta(penalty: str, delta: Tensor | float | None) -> Tensor | float | None:
     validation.check_option("penalty", penalty, PENALTIES)
     if penalty not in PENALTIES_WITH_DELTA:
         if delta is not None:
@@ -38,20 +48,19 @@ def _validate_delta(penalty: str, delta: Any) -> Tensor | float | None:
 
 
 def validate_loss_options(
-    pred: Any,
+    pred: Tensor,
     penalty: str,
-    delta: Any,
+    delta: Tensor | float | None,
     weighting: str | None,
-    power: Any,
-    weight: Any,
-    mask: Any,
+    power: float | None,
+    weight: Tensor | float | None,
+    mask: Tensor | bool | None,
     reduction: str,
-    denominator: Any,
-) -> tuple[LossSpec, dict[str, Any]]:
-    """Returns the spec, and the operands "pred", "delta", "weight", "mask" and "denominator" that apply."""
+    denominator: Tensor | float | None,
+) -> LossOptions:
     if not isinstance(pred, Tensor):
         raise TypeError(f"pred must be a tensor; got {validation.describe_type(pred)}")
-    operands: dict[str, Any] = {"pred": pred}
+    operands: dict[str, Operand] = {"pred": pred}
     if (penalty != "l2" or delta is not None) and (delta := _validate_delta(penalty, delta)) is not None:
         operands["delta"] = delta
     if weighting is not None:
@@ -59,7 +68,7 @@ def validate_loss_options(
     if power is not None:
         if weighting != "adaptive":
             raise ValueError(f"power requires weighting='adaptive'; got weighting={weighting!r}")
-        validation.validate_number("power", power, 0)
+        power = validation.validate_number("power", power, 0)
     if weight is not None:
         operands["weight"] = weight
     if mask is not None:
@@ -68,4 +77,5 @@ def validate_loss_options(
         operands["denominator"] = divisor
     has_weight, has_mask = weight is not None, mask is not None
     fields = reduction, penalty, weighting, has_weight, has_mask, isinstance(denominator, Tensor)
-    return DEFAULT_LOSS_SPEC if fields == _DEFAULT_FIELDS else LossSpec(*fields), operands
+    spec = DEFAULT_LOSS_SPEC if fields == _DEFAULT_FIELDS else LossSpec(*fields)
+    return LossOptions(spec, operands, 1.0 if power is None else power)

@@ -5,7 +5,6 @@ Each function validates its options into specs, gathers the operands, gets the p
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +12,12 @@ from torch import Tensor
 from fmkernels.formula import Program
 from fmkernels.ops import run, validation
 from fmkernels.ops.lazy import LazyNoise
+from fmkernels.ops.results import Operands
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.paths.affine import is_default_linear
 from fmkernels.paths.base import is_endpoint
-from fmkernels.paths.spec import PathSpec
-from fmkernels.training.loss_options import DEFAULT_LOSS_SPEC, LossSpec, validate_loss_options
+from fmkernels.paths.spec import LoweredPath, PathSpec
+from fmkernels.training.loss_options import DEFAULT_LOSS_SPEC, LossOptions, LossSpec, validate_loss_options
 from fmkernels.training.loss_programs import (
     build_flow_matching_program,
     build_fused_program,
@@ -26,45 +26,49 @@ from fmkernels.training.loss_programs import (
 
 _ADAPTIVE_OFFSET = 0.01
 
-# By is_reversed. Calls with default options skip lowering, since on a GPU their cost is the host's time.
+# The key is path.is_reversed. A call with default options skips lowering, which saves host time.
 _DEFAULT_PROGRAMS = {
     is_reversed: build_flow_matching_program(PathSpec("linear", is_reversed), "velocity", DEFAULT_LOSS_SPEC)
     for is_reversed in (False, True)
 }
 
 
-def _compute_adaptive_operands(
-    build_program: Callable[[LossSpec], Program],
-    spec: LossSpec,
-    operands: dict[str, Any],
-    power: float | None,
+def compute_adaptive_operands(
+    build_program: Callable[[LossSpec], Program], loss: LossOptions, operands: Operands
 ) -> dict[str, Tensor]:
-    """MeanFlow's weight 1/(S + 0.01)^power, for each sample's detached sum S, from a pass of its own."""
-    sum_spec = LossSpec("sample_sum", spec.penalty, None, spec.has_weight, spec.has_mask)
+    """Computes MeanFlow's weight 1/(S + 0.01)^power, with a first pass for each sample's detached sum S."""
+    sum_spec = LossSpec("sample_sum", loss.spec.penalty, None, loss.spec.has_weight, loss.spec.has_mask)
     with torch.no_grad():
         sums = run(build_program(sum_spec), operands)[0].detach()
-    exponent = -1.0 if power is None else -float(power)
-    return {"sample_sum": sums, "adaptive_weight": (sums + _ADAPTIVE_OFFSET) ** exponent}
+    return {"sample_sum": sums, "adaptive_weight": (sums + _ADAPTIVE_OFFSET) ** -loss.power}
 
 
-def _compute_weighting_operands(
+def _lower_loss(
+    loss: LossOptions,
+    noise: Tensor | LazyNoise,
+    data: Tensor,
+    t: Tensor | float,
     path: Path,
-    path_spec: PathSpec,
+    z: Tensor | LazyNoise | None,
     prediction: str,
-    loss_spec: LossSpec,
-    operands: dict[str, Any],
-    power: float | None,
-) -> dict[str, Any]:
-    if loss_spec.weighting == "adaptive":
+    needs_x_t: bool,
+) -> LoweredPath:
+    """Validates the path's arguments, and returns its spec with all operands of the loss program."""
+    check_path(path)
+    is_velocity = prediction == "velocity"
+    if not is_velocity:
+        path.check_prediction(prediction, t)
+    path_spec, operands = path.lower(noise, data, t, z, loss.operands.get("mask"), needs_x_t, is_velocity)
+    operands.update(loss.operands)
+    weighting = loss.spec.weighting
+    if weighting == "adaptive":
         build_program = functools.partial(build_flow_matching_program, path_spec, prediction)
-        return _compute_adaptive_operands(build_program, loss_spec, operands, power)
-    if path_spec.kind == "linear":
-        return {}
-    t = operands["t"]
-    noise_level = path.compute_progress(t)[1]
-    if loss_spec.weighting == "sigma_sqrt" and is_endpoint(t) and not noise_level:
-        raise ValueError(f"weighting='sigma_sqrt' is infinite at t={t}, where the noise level is 0")
-    return {"noise_level": noise_level}
+        operands.update(compute_adaptive_operands(build_program, loss, operands))
+    elif weighting and path_spec.kind != "linear":
+        operands["noise_level"] = noise_level = path.compute_progress(operands["t"])[1]
+        if weighting == "sigma_sqrt" and is_endpoint(t) and not noise_level:
+            raise ValueError(f"weighting='sigma_sqrt' is infinite at t={t}, where the noise level is 0")
+    return path_spec, operands
 
 
 def flow_matching_loss(
@@ -140,18 +144,9 @@ def flow_matching_loss(
     ):
         operands = {"data": data, "noise": noise, "t": t, "pred": pred, "denominator": pred.numel()}
         return run(_DEFAULT_PROGRAMS[path.is_reversed], operands)[0]
-    loss_spec, loss_operands = validate_loss_options(
-        pred, penalty, delta, weighting, power, weight, mask, reduction, denominator
-    )
-    check_path(path)
-    is_velocity = prediction == "velocity"
-    if not is_velocity:
-        path.check_prediction(prediction, t)
-    path_spec, operands = path.lower(noise, data, t, z, mask, prediction == "score", is_velocity)
-    operands.update(loss_operands)
-    if weighting:
-        operands.update(_compute_weighting_operands(path, path_spec, prediction, loss_spec, operands, power))
-    return run(build_flow_matching_program(path_spec, prediction, loss_spec), operands)[0]
+    loss = validate_loss_options(pred, penalty, delta, weighting, power, weight, mask, reduction, denominator)
+    path_spec, operands = _lower_loss(loss, noise, data, t, path, z, prediction, prediction == "score")
+    return run(build_flow_matching_program(path_spec, prediction, loss.spec), operands)[0]
 
 
 def fused_flow_matching(
@@ -189,27 +184,18 @@ def fused_flow_matching(
     >>> fm.fused_flow_matching(torch.tensor([3.0]), torch.tensor([1.0]), torch.tensor([5.0]), 0.25)
     (tensor([2.]), tensor([4.]), tensor(1.))
     """
-    loss_spec, loss_operands = validate_loss_options(
-        pred, penalty, delta, weighting, power, weight, mask, reduction, denominator
-    )
-    check_path(path)
-    is_velocity = prediction == "velocity"
-    if not is_velocity:
-        path.check_prediction(prediction, t)
-    path_spec, operands = path.lower(noise, data, t, z, mask, True, is_velocity)
-    operands.update(loss_operands)
-    if weighting:
-        operands.update(_compute_weighting_operands(path, path_spec, prediction, loss_spec, operands, power))
+    loss = validate_loss_options(pred, penalty, delta, weighting, power, weight, mask, reduction, denominator)
+    path_spec, operands = _lower_loss(loss, noise, data, t, path, z, prediction, True)
     if not path_spec.is_loss_only:
-        x_t, target, loss = run(build_fused_program(path_spec, prediction, loss_spec, dtype), operands)
-        return x_t, target, loss
-    (loss,) = run(build_flow_matching_program(path_spec, prediction, loss_spec), operands)
+        x_t, target, value = run(build_fused_program(path_spec, prediction, loss.spec, dtype), operands)
+        return x_t, target, value
+    (value,) = run(build_flow_matching_program(path_spec, prediction, loss.spec), operands)
     if path.manifold is not None:
         x_t, target = path.evaluate(noise, data, t, z, dtype, True, True)
     else:
-        path_spec, operands = path.lower(noise, data, t, z, None, True, is_velocity)
+        path_spec, operands = path.lower(noise, data, t, z, None, True, prediction == "velocity")
         x_t, target = run(build_fused_program(path_spec, prediction, None, dtype), operands)
-    return x_t, target, loss
+    return x_t, target, value
 
 
 def regression_loss(
@@ -244,10 +230,8 @@ def regression_loss(
     """
     if weighting is not None:
         validation.check_option("weighting", weighting, ("adaptive",))
-    spec, operands = validate_loss_options(
-        pred, penalty, delta, weighting, power, weight, mask, reduction, denominator
-    )
-    operands["target"] = target
+    loss = validate_loss_options(pred, penalty, delta, weighting, power, weight, mask, reduction, denominator)
+    operands = {**loss.operands, "target": target}
     if weighting:
-        operands.update(_compute_adaptive_operands(build_regression_program, spec, operands, power))
-    return run(build_regression_program(spec), operands)[0]
+        operands.update(compute_adaptive_operands(build_regression_program, loss, operands))
+    return run(build_regression_program(loss.spec), operands)[0]

@@ -1,6 +1,7 @@
 """The distributions of training times."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -129,3 +130,69 @@ def sample_time(
         )
         t = _sample_distribution(n, distribution, options, device, generator).clamp_(_MIN_TIME, _MAX_TIME)
     return t if shift is None else shift_time(t, shift, path).float().clamp_(_MIN_TIME, _MAX_TIME)
+
+
+class TimeSampler:
+    """The base class of `FlowMatching` and `MeanFlow`: a path, and a distribution of training times.
+
+    Args:
+        path: Gives `shift` the direction of time.
+        distribution: A distribution of `sample_time`, or a function `(n, device=, generator=)`.
+        shift, **options: As for `sample_time`. An option of None is omitted.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        distribution: str | Callable[..., Tensor],
+        shift: Tensor | float | None,
+        **options: float | tuple[float, float] | None,
+    ) -> None:
+        check_path(path)
+        # Pickles store these attribute names.
+        self.path, self.distribution, self.shift = path, distribution, shift
+        self.time_options: dict[str, Any] = {name: x for name, x in options.items() if x is not None}
+        if not callable(distribution):
+            # Drawing 0 times validates the options, and consumes no random numbers.
+            sample_time(0, distribution=distribution, device="cpu", **self.time_options)
+        elif self.time_options:
+            raise ValueError(f"{next(iter(self.time_options))} is not an option of a callable distribution")
+        if shift is not None and not isinstance(shift, Tensor):
+            validate_number("shift", shift, 0, strict=True)
+
+    def sample_time(
+        self, n: int, *, device: torch.device | str | None = None, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Draws training times from this object's distribution, and shifts them.
+
+        Args:
+            n, device, generator: As for `fm.sample_time`.
+
+        Returns:
+            [n] times.
+        """
+        if callable(self.distribution):
+            t = self.distribution(n, device=device, generator=generator)
+            return t if self.shift is None else shift_time(t, self.shift, self.path)
+        return sample_time(
+            n,
+            distribution=self.distribution,
+            shift=self.shift,
+            path=self.path,
+            device=device,
+            generator=generator,
+            **self.time_options,
+        )
+
+    def _get_options(self) -> dict[str, object]:
+        """Returns the constructor's arguments, for `repr`. A subclass adds its own."""
+        return {
+            "path": self.path,
+            "distribution": self.distribution,
+            **self.time_options,
+            "shift": self.shift,
+        }
+
+    def __repr__(self) -> str:
+        arguments = [f"{name}={value!r}" for name, value in self._get_options().items() if value is not None]
+        return f"{type(self).__name__}({', '.join(arguments)})"

@@ -173,3 +173,45 @@ def test_errors_name_the_leaf_of_the_data():
         flow.compute_loss(lambda x, t: dict.fromkeys(x, x["video"]), data)
     with pytest.raises(ValueError, match=r"as data is.*noise\['audio'\] is missing"):
         flow.compute_loss(lambda x, t: x, data, noise={"video": data["video"]})
+
+
+@pytest.mark.parametrize("padding", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", ["linear", "learned", "bridge"])
+def test_masked_padding_acts_as_zeros_and_masked_context_is_kept(backend, name, padding):
+    network, exponent = torch.nn.Linear(3, 3), torch.tensor(2.0, requires_grad=True)
+    learned = fm.AffinePath(lambda t: t**exponent, lambda t: 1 - t)
+    path = {"linear": REVERSED, "learned": learned, "bridge": fm.BridgePath(0.5)}[name]
+    fields, t = torch.randn(3, 2, 4, 3), torch.rand(2)
+    mask = torch.tensor([[False, True, True, False]] * 2)  # Frame 0 is context, and frame 3 is padding.
+
+    def compute_gradients(compute_loss, padding):
+        noise, data, z = fields.index_fill(2, torch.tensor(3), padding)
+        loss = compute_loss(noise, data, z if path.needs_z else None)
+        return loss, torch.autograd.grad(loss, [network.weight, exponent], materialize_grads=True)
+
+    def mix_frames(x, t):
+        return network(x + x.mean(1, keepdim=True))
+
+    def compute_actual(noise, data, z):
+        return fm.FlowMatching(path=path).compute_loss(mix_frames, data, noise=noise, t=t, z=z, mask=mask)
+
+    def compute_expected(noise, data, z):
+        pred = mix_frames(fm.interpolate(noise, data, t, path=path, z=z), t)
+        return fm.flow_matching_loss(pred, noise, data, t, path=path, z=z, mask=mask)
+
+    assert_close(compute_gradients(compute_actual, padding), compute_gradients(compute_expected, 0.0))
+
+
+def test_masked_padding_on_se3_gives_finite_gradients():
+    rotations = fm.manifolds.SO3()
+    flow = fm.FlowMatching(path=fm.GeodesicPath((rotations, fm.manifolds.Euclidean())))
+    data, network = (rotations.sample_uniform((2, 5, 3, 3)), torch.randn(2, 5, 3)), torch.nn.Linear(12, 6)
+    for leaf in data:
+        leaf[:, 4] = torch.nan
+
+    def se3_model(x, t):
+        return network(torch.cat([x[0].flatten(2), x[1]], -1)).chunk(2, -1)
+
+    flow.compute_loss(se3_model, data, mask=(torch.arange(5) < 4).expand(2, 5)).backward()
+    assert network.weight.grad.isfinite().all()
+    assert network.weight.grad.any()
