@@ -1,7 +1,7 @@
 """`ModelCall`: a user's model, bound to its keyword arguments and to the structure of its input."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -26,6 +26,10 @@ def validate_kwargs(name: str, kwargs: Kwargs | None) -> dict[str, object]:
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(f"{name} must be a dict; got {validation.describe_type(kwargs)}")
     return dict(kwargs or {})
+
+
+def _bind_kwargs(model: Model, kwargs: Kwargs) -> Model:
+    return (lambda *arguments: model(*arguments, **kwargs)) if kwargs else model
 
 
 def _concatenate_kwargs(model_kwargs: Kwargs, uncond_kwargs: Kwargs, uncond_index: int) -> dict[str, object]:
@@ -89,13 +93,21 @@ class ModelCall:
         name: str = "x",
     ) -> None:
         validation.check_callable("model", model)
-        self._model, self._kwargs = model, validate_kwargs("model_kwargs", model_kwargs)
-        self._uncond: tuple[Model, Kwargs] | None = None
-        self._uncond_index: int | None = None  # The unconditional half of a doubled batch.
+        kwargs = validate_kwargs("model_kwargs", model_kwargs)
+        overrides = validate_kwargs("uncond_kwargs", uncond_kwargs)
         if guided != (uncond is not None or uncond_kwargs is not None):
             raise ValueError("guidance requires uncond or uncond_kwargs, and each of those requires guidance")
-        if guided:
-            self._bind_uncond(uncond, validate_kwargs("uncond_kwargs", uncond_kwargs))
+        if guided and uncond is None and not overrides:
+            raise ValueError("uncond_kwargs must override at least one argument, or both calls are equal")
+        self._uncond: Model | None = None
+        self._uncond_index: int | None = None  # It selects the unconditional half of a doubled batch.
+        if guided and (uncond is None or callable(uncond)):
+            self._uncond = _bind_kwargs(model if uncond is None else uncond, {**kwargs, **overrides})
+        elif guided:
+            validation.check_option("uncond, unless it is a model,", uncond, ("first", "second"))
+            self._uncond_index = int(uncond == "second")
+            kwargs = _concatenate_kwargs(kwargs, overrides, self._uncond_index)
+        self._model = _bind_kwargs(model, kwargs)
 
         self.structure = Structure(x, name, output_attributes)
         leaves = self.structure.flatten(name, x)
@@ -109,19 +121,7 @@ class ModelCall:
             on_write = "copy"  # The input has no version counter that can be read.
         self._on_write = "allow" if copy_count == 2 else on_write  # A doubled batch is a copy.
         self._can_reuse_copies = is_eager and not torch.is_grad_enabled()
-        self._output_copies: list[Tensor | None] = [None] * len(leaves)
-
-    def _bind_uncond(self, uncond: Model | str | None, overrides: Kwargs) -> None:
-        if uncond is None and not overrides:
-            raise ValueError(
-                "uncond_kwargs must override at least one argument, or both calls are equal"
-            )
-        if uncond is None or callable(uncond):
-            self._uncond = self._model if uncond is None else uncond, {**self._kwargs, **overrides}
-        else:
-            validation.check_option("uncond, unless it is a model,", uncond, ("first", "second"))
-            self._uncond_index = int(uncond == "second")
-            self._kwargs = _concatenate_kwargs(self._kwargs, overrides, self._uncond_index)
+        self._output_copies: list[Any] = [None] * len(leaves)
 
     def plan_times(self, call_times: Sequence[Sequence[float]]) -> None:
         """Declares the times of the coming calls in order, so that their tensors are made in batches."""
@@ -140,9 +140,13 @@ class ModelCall:
 
     def call_with_extras(self, x: Tensor, *times: Tensor | float) -> tuple[Tensor, object]:
         """Returns the prediction and the model's whole output, which may be a tuple that starts with it."""
-        output = self._call_model(self._model, self._kwargs, [x], times)
-        first = output[0] if isinstance(output, (tuple, list)) and output else output
-        return self._unwrap("model_output", first, [x])[0], output
+        outputs: list[object] = []
+
+        def record_output(*arguments: Tensor) -> object:
+            outputs.append(output := self._model(*arguments))
+            return output[0] if isinstance(output, (tuple, list)) and output else output
+
+        return self._predict("model_output", record_output, [x], times)[0], outputs[0]
 
     def evaluate(
         self, inputs: Sequence[Tensor], times: Times, guided: bool
@@ -151,43 +155,48 @@ class ModelCall:
         if self._uncond_index is not None:
             outputs, unconds = self._evaluate_doubled(inputs, times, self._uncond_index)
             return outputs, unconds if guided else None
-        outputs = self._unwrap(
-            "model_output", self._call_model(self._model, self._kwargs, inputs, times), inputs
-        )
+        outputs = self._predict("model_output", self._model, inputs, times)
         if not guided or self._uncond is None:
             return outputs, None
-        outputs = [self._copy_output(index, output) for index, output in enumerate(outputs)]
-        return outputs, self._unwrap("uncond_output", self._call_model(*self._uncond, inputs, times), inputs)
+        outputs = self._copy_outputs(outputs)
+        return outputs, self._predict("uncond_output", self._uncond, inputs, times)
 
-    def _call_model(self, model: Model, kwargs: Kwargs, inputs: Sequence[Tensor], times: Times) -> object:
-        time_tensors = map(self._time_tensors.make, times)
-        if self._on_write != "raise":
-            inputs = inputs if self._on_write == "allow" else [leaf.clone() for leaf in inputs]
-            return model(self.structure.pack(inputs), *time_tensors, **kwargs)
-        versions = [get_version(leaf) for leaf in inputs]
-        output = model(self.structure.pack(inputs), *time_tensors, **kwargs)
-        if [get_version(leaf) for leaf in inputs] != versions:
-            check_versions(self.structure.get_leaf_names(), inputs, versions, _WRITE_EXPLANATION)
-        return output
-
-    def _unwrap(self, name: str, output: object, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        structure = self.structure
+    def _predict(self, name: str, model: Model, inputs: Sequence[Tensor], times: Times) -> Sequence[Tensor]:
+        """Calls `model`, and returns the leaves of its prediction, which error messages call `name`."""
+        structure, detects_writes = self.structure, self._on_write == "raise"
+        if detects_writes and structure.is_tensor and self._check_output is None and len(times) == 1:
+            # This is a step of `sample` on one tensor, where the lists below would add a sixth to its time.
+            x = inputs[0]
+            version = get_version(x)
+            output = model(x, self._time_tensors.make(times[0]))
+            if get_version(x) != version:
+                check_versions(structure.get_leaf_names(), inputs, [version], _WRITE_EXPLANATION)
+            return (output,) if type(output) is Tensor else structure.flatten_output(name, output)
+        versions = [get_version(leaf) for leaf in inputs] if detects_writes else []
+        x = structure.pack([leaf.clone() for leaf in inputs] if self._on_write == "copy" else inputs)
+        output = model(x, *[self._time_tensors.make(t) for t in times])
+        if detects_writes and [get_version(leaf) for leaf in inputs] != versions:
+            check_versions(structure.get_leaf_names(), inputs, versions, _WRITE_EXPLANATION)
         outputs = structure.flatten_output(name, output)
         if self._check_output is not None:
             for arguments in zip(structure.get_leaf_names(name), outputs, structure.get_leaf_names(), inputs):
                 self._check_output(*arguments)
         return outputs
 
-    def _copy_output(self, index: int, output: Tensor) -> Tensor:
-        """Copies the first output of two. The second call may overwrite it, as CUDA graphs share memory."""
-        if not isinstance(output, Tensor):
-            return output  # The caller's validation rejects it.
-        copy = self._output_copies[index]
-        if copy is not None and copy.dtype is output.dtype and copy.shape == output.shape:
-            return copy.copy_(output)
-        copy = output.clone()
-        self._output_copies[index] = copy if self._can_reuse_copies else None
-        return copy
+    def _copy_outputs(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Copies the first prediction of two. The second call may overwrite it, as in CUDA graphs."""
+        copies = self._output_copies if self._can_reuse_copies else [None] * len(outputs)
+        for index in range(len(outputs)):
+            output, copy = outputs[index], copies[index]
+            if (
+                type(output) is type(copy) is Tensor
+                and copy.dtype is output.dtype
+                and copy.shape == output.shape
+            ):
+                copy.copy_(output)
+            else:  # The caller's validation rejects an output that is not a tensor.
+                copies[index] = output.clone() if isinstance(output, Tensor) else output
+        return copies
 
     def _evaluate_doubled(
         self, inputs: Sequence[Tensor], times: Times, uncond_index: int
@@ -195,9 +204,7 @@ class ModelCall:
         """The batch is doubled even where guidance is off, since the model's conditioning is doubled."""
         inputs = [torch.cat([leaf, leaf]) for leaf in inputs]
         times = [torch.cat([t, t]) if isinstance(t, Tensor) and t.ndim else t for t in times]
-        outputs = self._unwrap(
-            "model_output", self._call_model(self._model, self._kwargs, inputs, times), inputs
-        )
+        outputs = self._predict("model_output", self._model, inputs, times)
         halves = []
         for index, (doubled, output) in enumerate(zip(inputs, outputs)):
             if not isinstance(output, Tensor) or output.shape[:1] != doubled.shape[:1]:

@@ -74,9 +74,10 @@ class Leaf(State):
     def advance(self, stage: Stage, output: Tensor, uncond: Tensor) -> str:
         """Runs a stage on the model's outputs, and returns the name of its point, if any."""
         x = self.visible
-        inputs: Operands = {"model_output": output}
-        guidance = None
-        if self.guidance is not None and self.guidance_scale is not None:
+        inputs: Operands
+        if self.guidance is None or self.guidance_scale is None:
+            inputs, guidance = {"model_output": output}, None
+        else:
             inputs = self.guidance.compute_operands(x, self.guidance_scale, output, uncond)
             guidance = self.guidance.spec
         if self.noise_sampler is not None:

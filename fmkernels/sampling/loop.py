@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fmkernels.model import ModelCall, State, Structure
 from fmkernels.ops import validation
+from fmkernels.ops.progress import open_progress_bar
 from fmkernels.sampling.guidance import Guidance
 
 type Callback = Callable[[int, float, State], object]
@@ -115,13 +116,13 @@ def run_loop(
         rule.observers.append(lambda x: states.append([*structure.flatten("x", x)]))
     with contextlib.ExitStack() as stack:
         if progress:
-            from tqdm.auto import tqdm
-
-            progress_bar = stack.enter_context(tqdm(total=len(rule.times) - 1))
+            progress_bar = stack.enter_context(open_progress_bar(len(rule.times) - 1))
             rule.observers.append(lambda x: progress_bar.update())
         call.plan_times(rule.get_planned_times())
         while not rule.done:
-            rule.advance(*call.evaluate(rule.get_leaves(), rule.call_times, rule.guided))
+            outputs, unconds = call.evaluate(rule.get_leaves(), rule.call_times, rule.guided)
+            rule.advance(outputs, unconds)
+            del outputs, unconds  # This frees them before the next model call.
     leaves = [torch.stack(column) for column in zip(*states)] if trajectory else rule.get_leaves()
     if not torch.is_grad_enabled():
         # dopri5 calls the model on the final state, and a model may set requires_grad on its input.

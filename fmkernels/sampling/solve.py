@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from fmkernels.model import Model, ModelCall, State
+from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.sampling.guidance.options import GuidanceOption
 from fmkernels.sampling.loop import run_loop
 from fmkernels.sampling.masks import Inpaint
-from fmkernels.sampling.model_calls import check_batch
 from fmkernels.sampling.solver import Solver
 
 
@@ -115,7 +115,7 @@ def sample(
             atol=atol,
         )
         for leaf in solver.leaves:
-            check_batch(leaf.visible, f"x{leaf.suffix}")
+            validation.check_batch(f"x{leaf.suffix}", leaf.visible)
         call = ModelCall(
             model,
             solver.pack_state(),

@@ -116,13 +116,16 @@ class Solver(StepRule):
                 leaf = Leaf(tensor, suffix, keep_point=spec.get_integrand(is_toward_data) != prediction)
             else:
                 leaf = ManifoldLeaf(tensor, suffix, manifold, retract=method == "euler")
-            leaf.is_editable = self.is_editable
+            if self.is_editable:
+                leaf.is_editable = True
+            else:
+                leaf.bind_modes()
             if spec.noise_scale is not None:
                 leaf.noise_sampler = noise_sampler
                 leaf.log_densities = [] if return_log_density else None
             self.leaves.append(leaf)
         self._set_masks(frozen, inpaint, flow)
-        self._has_guidance = guidance is not None
+        self._has_guidance_schedule = False
         if guidance is not None:
             self._set_guidance(guidance, spec)
 
@@ -152,6 +155,9 @@ class Solver(StepRule):
                     "APG's momentum depends on the step sizes, so it requires a fixed-step method"
                 )
             leaf.set_guidance(options)
+            self._has_guidance_schedule |= options.interval is not None or callable(options.scale)
+        if not self._has_guidance_schedule:
+            self._update_guidance_scales(self.times[0])
 
     def get_leaves(self) -> list[Tensor]:
         return [leaf.visible for leaf in self.leaves]
@@ -165,15 +171,17 @@ class Solver(StepRule):
 
     def _load_next_stage(self) -> None:
         self._stage = stage = next(self._stage_iterator, None)
-        self.guided = False
         if stage is None:
-            self.call_times, self.done = (self.times[-1],), True
+            self.call_times, self.guided, self.done = (self.times[-1],), False, True
             return
         self.call_times = self.get_call_times(stage)
-        if self._has_guidance:
-            t = stage.t if stage.t_guidance is None else stage.t_guidance
-            for leaf in self.leaves:
-                self.guided |= leaf.update_guidance_scale(t)
+        if self._has_guidance_schedule:
+            self._update_guidance_scales(stage.t if stage.t_guidance is None else stage.t_guidance)
+
+    def _update_guidance_scales(self, t: float) -> None:
+        self.guided = False
+        for leaf in self.leaves:
+            self.guided |= leaf.update_guidance_scale(t)
 
     def advance(self, outputs: Sequence[Tensor], unconds: Sequence[Tensor] | None) -> None:
         stage, leaves = self._stage, self.leaves
@@ -184,9 +192,11 @@ class Solver(StepRule):
                 leaf.check_output("model_output", outputs[index])
                 if unconds is not None:
                     leaf.check_output("uncond_output", unconds[index])
-        for leaf, output, uncond in zip(leaves, outputs, unconds or outputs):
-            point_name = leaf.advance(stage, output, uncond)
-        if point_name == "x":
+        index, unconds = 0, unconds or outputs
+        for leaf in leaves:  # `zip` would add a tenth to the host time of a step.
+            point_name = leaf.advance(stage, outputs[index], unconds[index])
+            index += 1  # noqa: SIM113
+        if point_name == "x" and (self.observers or self.callback is not None or self._transform is not None):
             self.finish_step()
         self._load_next_stage()
 

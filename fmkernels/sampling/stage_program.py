@@ -42,6 +42,7 @@ class StageProgram(NamedTuple):
     written: tuple[str, ...]
     point_name: str  # Empty if the stage computes no point.
     norm_count: int
+    result_names: tuple[str, ...]  # The register of each result, or an empty string if it has none.
 
 
 def _select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
@@ -131,7 +132,8 @@ def build_stage_program(
             registers[target] = store(value, _X, compute_dtype)
     read += ["next"] if "#error" in targets else []
     fused = program(*registers.values(), *visible, *norms, name="solver_stage", checked=[_X])
-    return StageProgram(fused, tuple(read), tuple(registers), point_name, len(norms))
+    result_names = (*registers, *[""] * (len(visible) + len(norms)))
+    return StageProgram(fused, tuple(read), tuple(registers), point_name, len(norms), result_names)
 
 
 @formula

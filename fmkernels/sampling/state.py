@@ -8,59 +8,84 @@
 - A model owns its output, which is valid only until its next call. The solver keeps only copies.
 """
 
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+from torch.autograd.graph import Node
 from torch.compiler import is_compiling
 
-from fmkernels._torch_compat import is_transform_active
-from fmkernels.model.writes import call_outside_inference_mode
+from fmkernels.model.writes import call_outside_inference_mode, is_traced
 from fmkernels.ops import run
+from fmkernels.ops.dispatch import bind_program
+from fmkernels.ops.eager import Runner
+from fmkernels.ops.results import Operands
 from fmkernels.sampling.guidance.program import GuidanceSpec
-from fmkernels.sampling.stage import Stage, is_point
-from fmkernels.sampling.stage_program import StateSpec, build_residual_program, build_stage_program
+from fmkernels.sampling.stage import Rows, Stage, is_point
+from fmkernels.sampling.stage_program import (
+    StageProgram,
+    StateSpec,
+    build_residual_program,
+    build_stage_program,
+)
 
 
 class State:
     """The registers of one tensor. `constants` are operands of every stage, such as masks and tolerances."""
 
     def __init__(self, x: Tensor, spec: StateSpec, *, is_editable: bool = False) -> None:
-        self.registers: dict[str, Any] = {"x": x}
+        self.registers: dict[str, Tensor] = {"x": x}
         self.visible, self.visible_name = x, "x"
         self.spec, self.is_editable = spec, is_editable
         self.compute_dtype = torch.promote_types(spec.dtype, torch.float32)
-        self.constants: dict[str, Any] = {}
-        self.squared_norms: list[Tensor] = []
+        self.constants: dict[str, Tensor | float] = {}
+        self.squared_norms: Sequence[Tensor] = []
         self._buffers: dict[str, Tensor] = {}  # Private tensors, by the register that may reuse each.
-        self._grad_fn: Any = None  # That of `visible` when it was computed.
-        self._cached_program: tuple[Any, Any] = (None, None)
+        self._grad_fn: Node | None = None  # The autograd node of `visible` when it was computed.
+        self._launchers: dict[tuple[Rows, GuidanceSpec | None], tuple[StageProgram, Runner]] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cached_program": (None, None)}
+    def bind_modes(self) -> None:
+        """Declares that the grad mode, the transforms and the backend are constant until the last stage.
 
-    def apply(self, stage: Stage, inputs: dict[str, Any], guidance: GuidanceSpec | None = None) -> str:
+        `apply` can then skip their tests. On a GPU, the host time of a stage is its whole cost.
+        """
+        self._launchers = None if is_grad_enabled() or is_traced() else {}
+
+    def apply(self, stage: Stage, inputs: Operands, guidance: GuidanceSpec | None = None) -> str:
         """Runs a stage on the model outputs in `inputs`, and returns the name of its point, if any."""
-        is_eager = not is_compiling()
-        if is_eager and is_inference_mode_enabled():
-            return call_outside_inference_mode(self.apply, stage, inputs, guidance)
-        registers, buffers = self.registers, self._buffers
+        if self._launchers is None or self.is_editable:
+            return call_outside_inference_mode(self._apply_in_any_mode, stage, inputs, guidance)
+        key = stage.rows, guidance
+        if (launcher := self._launchers.get(key)) is None:
+            launcher = self._launchers[key] = self._bind_stage(stage, inputs, guidance)
+        fused, launch = launcher
+        values = [self.registers["x"], *inputs.values(), *stage.weights.values(), *self.constants.values()]
+        if fused.read:
+            values += map(self.registers.get, fused.read)
+        if fused.written:
+            values += self._get_outputs(fused)
+        return self._store_results(fused, launch(values), True)
+
+    def _bind_stage(
+        self, stage: Stage, inputs: Operands, guidance: GuidanceSpec | None
+    ) -> tuple[StageProgram, Runner]:
+        fused = build_stage_program(stage.rows, guidance, self.spec, False)
+        launch = bind_program(fused.program, ["x", *inputs, *stage.weights, *self.constants, *fused.read])
+        if is_inference_mode_enabled():
+            return fused, functools.partial(call_outside_inference_mode, launch)
+        return fused, launch
+
+    def _apply_in_any_mode(self, stage: Stage, inputs: Operands, guidance: GuidanceSpec | None) -> str:
         merge_edits = False
-        if self.is_editable and self.visible_name == "x" and self.visible is not registers["x"]:
+        if self.is_editable and self.visible_name == "x" and self.visible is not self.registers["x"]:
             merge_edits = self._can_fuse_merge()
             if not merge_edits:
                 self.merge_edits()
-
-        key = stage.rows, guidance, self.spec, merge_edits
-        if not is_eager:
-            fused = build_stage_program(*key)
-        else:
-            if key != self._cached_program[0]:
-                self._cached_program = key, build_stage_program(*key)
-            fused = self._cached_program[1]
-        operands = {"x": registers["x"], **inputs, **stage.weights, **self.constants}
+        fused = build_stage_program(stage.rows, guidance, self.spec, merge_edits)
+        operands = {"x": self.registers["x"], **inputs, **stage.weights, **self.constants}
         for name in fused.read:
-            operands[name] = registers[name]
+            operands[name] = self.registers[name]
         if merge_edits:
             operands["visible"] = self.visible
 
@@ -69,27 +94,31 @@ class State:
             for operand in operands.values():
                 is_recorded = is_recorded or (isinstance(operand, Tensor) and operand.requires_grad)
             if is_recorded:
-                buffers.clear()  # Autograd may save any of them for backward.
-        written, point_name = fused.written, fused.point_name
-        if written and buffers:
-            out = [*map(buffers.get, written), *[None] * (bool(point_name) + fused.norm_count)]
-            results = run(fused.program, operands, out)
-        else:
-            results = run(fused.program, operands)
-
-        if written:
-            for index, name in enumerate(written):
-                registers[name] = results[index]
-                if name not in buffers and is_eager and not (is_recorded or is_transform_active()):
-                    buffers[name] = results[index]
+                self._buffers.clear()  # Autograd may save any of them for backward.
+        out = self._get_outputs(fused) if fused.written and self._buffers else ()
+        can_reuse = bool(fused.written) and not (is_recorded or is_traced())
+        point_name = self._store_results(fused, run(fused.program, operands, out), can_reuse)
         if point_name:
-            self.visible = visible = results[len(written)]
-            self.visible_name = point_name
-            self._grad_fn = visible.grad_fn if is_recorded and is_eager else None
+            self._grad_fn = self.visible.grad_fn if is_recorded and not is_compiling() else None
+        return point_name
+
+    def _get_outputs(self, fused: StageProgram) -> list[Tensor | None]:
+        """Returns the `out` argument of a stage: each register's buffer, and None for the other results."""
+        return [self._buffers.get(name) for name in fused.result_names]
+
+    def _store_results(self, fused: StageProgram, results: Sequence[Tensor], can_reuse: bool) -> str:
+        _, _, written, point_name, norm_count, _ = fused
+        if written:
+            for name, result in zip(written, results):
+                self.registers[name] = result
+                if can_reuse:
+                    self._buffers[name] = result
+        if point_name:
+            self.visible, self.visible_name = results[len(written)], point_name
             if point_name not in written:
-                registers[point_name] = visible
-        if fused.norm_count:
-            self.squared_norms = results[-fused.norm_count :]
+                self.registers[point_name] = self.visible
+        if norm_count:
+            self.squared_norms = results[-norm_count:]
         return point_name
 
     def _can_fuse_merge(self) -> bool:

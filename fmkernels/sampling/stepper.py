@@ -84,7 +84,7 @@ class Stepper(Solver):
             RuntimeError: If the solve is done.
             ValueError: If an output has the wrong structure or shape.
         """
-        if uncond is not None and not self._has_guidance:
+        if uncond is not None and self.leaves[0].guidance is None:
             raise ValueError("uncond requires guidance")
         self._load_assignment()
         states: list[State] = []

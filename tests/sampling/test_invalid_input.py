@@ -28,7 +28,7 @@ from tests.sampling.models import cosine_model, sine_model
         (TypeError, "model must be callable", {"model": 3}),
         (TypeError, "callback must be callable", {"callback": 3}),
         (TypeError, "x must be a float32", {"x": torch.ones(2, 3, dtype=torch.int64)}),
-        (ValueError, "x needs a batch axis", {"x": torch.ones(())}),
+        (ValueError, "x needs a batch dimension", {"x": torch.ones(())}),
         (
             ValueError,
             r"model_output has shape \[2, 1\], but x has \[2, 3\]",

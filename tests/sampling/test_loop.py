@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import fmkernels as fm
 from bench.measure import measure_peak_bytes
+from fmkernels.ops import dispatch
 from tests.sampling.models import (
     FIXED_STEP_METHODS,
     METHODS,
@@ -180,3 +181,11 @@ def test_fixed_steps_never_synchronize(method):
 def test_progress_counts_steps(capsys):
     fm.sample(sine_model, torch.ones(1, 1), steps=3, method="heun", progress=True)
     assert "3/3" in capsys.readouterr().err
+
+
+def test_euler_steps_reuse_their_plan_until_the_output_changes_dtype(fast_backend, monkeypatch):
+    calls, dtypes, run = [], iter(4 * [torch.float32] + 4 * [torch.bfloat16]), dispatch.run
+    monkeypatch.setattr(dispatch, "run", lambda *arguments: calls.append(None) or run(*arguments))
+    result = fm.sample(lambda x, t: torch.ones_like(x, dtype=next(dtypes)), torch.zeros(2, 3), steps=8)
+    assert_close(result, torch.ones(2, 3))
+    assert len(calls) == 2

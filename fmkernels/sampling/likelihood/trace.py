@@ -10,7 +10,6 @@ from torch import Tensor
 from fmkernels._torch_compat import compute_vjp
 from fmkernels.model import Model, ModelCall, to_batch_times
 from fmkernels.ops import validation
-from fmkernels.sampling.model_calls import check_batch
 
 MAX_DEFAULT_EXACT_SIZE = 64
 """Above this many elements per sample, the caller must choose between the exact trace and an estimate."""
@@ -23,7 +22,7 @@ def check_points(x: Tensor) -> None:
     """Checks that `x` is a floating-point tensor with a batch dimension."""
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor; got {validation.describe_type(x)}")
-    check_batch(x, "x")
+    validation.check_batch("x", x)
 
 
 def draw_probes(
