@@ -1,8 +1,9 @@
 """Every private torch API that fmkernels uses, each with the reason that no public one serves."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch._C import _autograd, _functorch
 from torch._C._dynamo import guards
 from torch._subclasses import fake_tensor, functional_tensor
 from torch.autograd import forward_ad
+from torch.utils import _device
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # A dispatch mode must see each op, so a kernel launch has to go through the dispatcher while one is active.
 get_dispatch_mode_count = torch._C._len_torch_dispatch_stack
@@ -134,3 +137,77 @@ def compute_vjp(output: Tensor, x: Tensor, cotangent: Tensor, create_graph: bool
 def get_transform_names() -> tuple[str, ...]:
     """The active torch.func transforms, outermost first, such as "Jvp". No public API lists them."""
     return tuple(interpreter.key().name for interpreter in _functorch.get_interpreter_stack() or ())
+
+
+# Under a default device, each read of a tensor's attribute would otherwise call a Python function mode.
+disable_torch_function = torch._C.DisableTorchFunction
+
+type Operator = torch._ops.OpOverload
+
+
+class OperatorMode(TorchDispatchMode):
+    """A dispatch mode that sees the same ops in and out of inference mode, and lets compiled code run."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping would import the compiler.
+
+    def run_operator(self, op: Operator, args: tuple, kwargs: dict) -> object:
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self, op: Operator, types: tuple[type, ...], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        kwargs, key = kwargs or {}, torch.DispatchKey.CompositeImplicitAutograd
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        if any(
+            cls is not Tensor for cls in types
+        ):  # A tensor subclass turns the op into ops on plain tensors.
+            return NotImplemented
+        if _is_composite(op):  # Autograd decomposes these ops, and inference mode bypasses autograd.
+            with self:
+                return op._op_dk(key, *args, **kwargs)
+        return self.run_operator(op, args, kwargs)
+
+
+@functools.cache
+def _is_composite(op: Operator) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    keys = ("CPU", "CUDA", "CompositeExplicitAutograd")
+    is_registered = torch._C._dispatch_has_kernel(op.name())
+    return is_registered and has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, keys))
+
+
+def get_written_operands(op: Operator, args: tuple, kwargs: dict) -> list[object]:
+    """Returns the arguments whose elements `op` writes. Batch norm's schema omits its running statistics."""
+    if torch.Tag.inplace_view in op.tags:
+        return []
+    parameters = op._schema.arguments
+    values = dict(zip([parameter.name for parameter in parameters], args)) | kwargs
+    names = [parameter.name for parameter in parameters if parameter.is_write]
+    if values.get("training"):
+        names += ["running_mean", "running_var"]
+    return [values.get(name) for name in names]
+
+
+@contextlib.contextmanager
+def dispatch_tensor_literals() -> Iterator[None]:
+    """Makes torch.tensor(..., device=) and index lists copy to the device by an op that a mode can see."""
+    was_enabled = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(True)
+    try:
+        yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(was_enabled)
+
+
+def is_default_device_set() -> bool:
+    """Whether a default device is set. torch.get_default_device returns the CPU for both it and none."""
+    return _device.CURRENT_DEVICE is not None
