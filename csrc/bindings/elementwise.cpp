@@ -52,6 +52,7 @@ double convert_to_double(PyObject* number) {
 struct Parameter {
     int position;
     bool is_number;
+    int64_t byte_offset;      // Of a component, from the start of its tensor.
     int64_t allocated_bytes;  // 0 unless it is an output that was allocated for this launch.
 };
 
@@ -67,12 +68,12 @@ struct Launcher {
                                   " arguments");
         SmallBuffer<Argument, 32> buffer(argument_count);
         Argument* arguments = buffer.data();
-        for (auto [position, is_number, allocated_bytes] : parameters) {
+        for (auto [position, is_number, byte_offset, allocated_bytes] : parameters) {
             PyObject* value = PyList_GET_ITEM(values, position);
             if (is_number) {
                 arguments[position].number = convert_to_double(value);
             } else {
-                arguments[position].address = get_data_pointer(value);
+                arguments[position].address = get_data_pointer(value) + byte_offset;
                 advise_huge_pages(arguments[position].address, allocated_bytes);
             }
         }
@@ -129,20 +130,21 @@ void bind_elementwise(py::module_& module) {
         VALUE(Opcode, load) VALUE(Opcode, store) VALUE(Opcode, add) VALUE(Opcode, sub) VALUE(Opcode, rsub)
         VALUE(Opcode, mul) VALUE(Opcode, div) VALUE(Opcode, min) VALUE(Opcode, less) VALUE(Opcode, where)
         VALUE(Opcode, product) VALUE(Opcode, fma) VALUE(Opcode, scale_add) VALUE(Opcode, abs)
-        VALUE(Opcode, sqrt) VALUE(Opcode, hypot);
+        VALUE(Opcode, sqrt) VALUE(Opcode, hypot) VALUE(Opcode, round) VALUE(Opcode, sin) VALUE(Opcode, cos)
+        VALUE(Opcode, log1p) VALUE(Opcode, expm1) VALUE(Opcode, atan2) VALUE(Opcode, remainder);
 #undef VALUE
     // clang-format on
 
     py::class_<Instruction>(module, "Instruction").def(py::init<Opcode, int, int>());
     py::class_<Slot>(module, "Slot")
-        .def(py::init<SlotType, AccessMode, bool, int, double, Integers, int>(), "type"_a, "access_mode"_a,
-             "is_output"_a = false, "argument_index"_a = -1, "constant"_a = 0, "strides"_a = Integers(),
-             "table_index"_a = -1);
+        .def(py::init<SlotType, AccessMode, bool, int, double, Integers, int, int>(), "type"_a,
+             "access_mode"_a, "is_output"_a = false, "argument_index"_a = -1, "constant"_a = 0,
+             "strides"_a = Integers(), "table_index"_a = -1, "group_size"_a = 1);
     py::class_<Reduction>(module, "Reduction")
         .def(py::init<int, int64_t, int64_t, int, SlotType, int64_t>(), "slot_index"_a, "output_count"_a,
              "segment_length"_a, "divisor_index"_a, "divisor_type"_a, "divisor_stride"_a);
     py::class_<RangeCheck>(module, "RangeCheck").def(py::init<int, SlotType, Integers, Integers>());
-    py::class_<Parameter>(module, "Parameter").def(py::init<int, bool, int64_t>());
+    py::class_<Parameter>(module, "Parameter").def(py::init<int, bool, int64_t, int64_t>());
     py::class_<KernelConfig>(module, "KernelConfig")
         .def(py::init<Integers, Integers, TileShape, bool, bool, bool, std::vector<OffsetTable>,
                       std::vector<Slot>, Instructions, Instructions, std::vector<Reduction>,

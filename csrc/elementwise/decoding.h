@@ -3,15 +3,13 @@
 
 #include "interpreter.h"
 #include "noise.h"
+#include "staging.h"
 
 namespace ISA {
 
 // Noise is generated in batches of this many elements: few enough that memory prefetching overlaps with it.
 constexpr int64_t kNoiseBatchSize = 512;
 static_assert(kNoiseBatchSize % kChunkSize == 0 && kPhiloxGroupSize + 3 <= kChunkSize);
-
-// In floats. An odd number of cache lines, which avoids conflict misses between buffers.
-constexpr int64_t kStagingBufferSize = kMaxTileSize + 2 * 128 + 16;
 
 inline bool is_accessed_in_place(const Slot& slot) {
     return slot.access_mode == AccessMode::direct && slot.type <= SlotType::f16;

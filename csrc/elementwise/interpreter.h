@@ -5,6 +5,7 @@
 #include <initializer_list>
 
 #include "convert.h"
+#include "elementary_functions.h"
 
 namespace ISA {
 
@@ -38,7 +39,7 @@ struct BoundInstruction {
 };
 
 // clang-format off
-#define FOR_EACH_INSTRUCTION(WITHOUT_C, WITH_C)                          \
+#define FOR_EACH_INSTRUCTION(WITHOUT_C, WITH_C, OUT_OF_LINE)             \
     WITHOUT_C(load, acc = load_f32(x))                                   \
     WITHOUT_C(store, store_f32(x, acc))                                  \
     WITHOUT_C(add, acc = acc + load_f32(x))                              \
@@ -54,12 +55,19 @@ struct BoundInstruction {
     WITH_C(fma, acc = fma(load_f32(c), load_f32(x), acc))                \
     WITH_C(scale_add, acc = fma(load_f32(c), acc, load_f32(x)))          \
     WITHOUT_C(abs, acc = abs(acc))                                       \
-    WITHOUT_C(sqrt, acc = sqrt(acc))
+    WITHOUT_C(sqrt, acc = sqrt(acc))                                     \
+    WITHOUT_C(round, acc = round(acc))                                   \
+    OUT_OF_LINE(sin, shifted_sin<0>(acc))                                \
+    OUT_OF_LINE(cos, shifted_sin<1>(acc))                                \
+    OUT_OF_LINE(log1p, log1p(acc))                                       \
+    OUT_OF_LINE(expm1, expm1(acc))                                       \
+    OUT_OF_LINE(atan2, atan2(acc, x))                                    \
+    OUT_OF_LINE(remainder, remainder(acc, x))
 
 #define OPCODE(name, statement) Opcode::name,
 constexpr bool is_in_opcode_order() {
     int index = 0;
-    for (Opcode opcode : {FOR_EACH_INSTRUCTION(OPCODE, OPCODE)})
+    for (Opcode opcode : {FOR_EACH_INSTRUCTION(OPCODE, OPCODE, OPCODE)})
         if (int(opcode) != index++) return false;
     return true;
 }
@@ -103,6 +111,30 @@ constexpr int get_handler_index(Opcode opcode, AddressingMode c_mode, SlotType x
 #define HANDLERS_WITHOUT_C(name, statement) FOR_EACH_X(HANDLER, kUniform, name, statement)
 #define HANDLERS_WITH_C(name, statement) FOR_EACH_C_AND_X(HANDLER, name, statement)
 
+// An elementary function runs out of line, on a copy of the accumulator. Inlined, its temporaries and library
+// calls could make the compiler keep the accumulator in memory for every other instruction too.
+#define NO_FUNCTION(name, statement)
+#define CHUNK_FUNCTION(name, expression)                                                   \
+    __attribute__((noinline)) static void apply_##name(F32* values, const F32* operands) { \
+        for (int i = 0; i < kRegisterCount; ++i) {                                         \
+            [[maybe_unused]] F32 acc = values[i], x = operands[i];                         \
+            values[i] = expression;                                                        \
+        }                                                                                  \
+    }
+FOR_EACH_INSTRUCTION(NO_FUNCTION, NO_FUNCTION, CHUNK_FUNCTION)
+
+#define CALLING_HANDLER(T, XMode, name)                                                            \
+    name##_kUniform_##T##_##XMode : {                                                              \
+        _Pragma("GCC unroll 8") for (int i = 0; i < kRegisterCount; ++i) {                         \
+            values[i] = registers[i];                                                              \
+            operands[i] = load_f32(get_vector_address<T, XMode>(instruction->x, position, i));     \
+        }                                                                                          \
+        apply_##name(values, operands);                                                            \
+        _Pragma("GCC unroll 8") for (int i = 0; i < kRegisterCount; ++i) registers[i] = values[i]; \
+        goto *(++instruction)->handler;                                                            \
+    }
+#define HANDLERS_OUT_OF_LINE(name, expression) FOR_EACH_X(CALLING_HANDLER, name)
+
 #define LABEL(T, XMode, CMode, name) &&name##_##CMode##_##T##_##XMode,
 #define LABEL_FOR_ANY_C(T, XMode, CMode, name) LABEL(T, XMode, kUniform, name)
 #define LABELS_WITHOUT_C(name, statement) FOR_EACH_C_AND_X(LABEL_FOR_ANY_C, name)
@@ -112,12 +144,13 @@ constexpr int get_handler_index(Opcode opcode, AddressingMode c_mode, SlotType x
 // and on at least one. Returns the handler table; if `first` is null, it does nothing else.
 __attribute__((noinline))
 static const void* const* execute_chunks(const BoundInstruction* first, int64_t position, int64_t end) {
-    static const void* const handlers[] = {&&end_of_chunk, FOR_EACH_INSTRUCTION(LABELS_WITHOUT_C, LABELS_WITH_C)};
+    static const void* const handlers[] = {
+        &&end_of_chunk, FOR_EACH_INSTRUCTION(LABELS_WITHOUT_C, LABELS_WITH_C, LABELS_WITHOUT_C)};
     if (!first) return handlers;
-    F32 registers[kRegisterCount] = {};
+    F32 registers[kRegisterCount] = {}, values[kRegisterCount], operands[kRegisterCount];
     const BoundInstruction* instruction = first;
     goto *instruction->handler;
-    FOR_EACH_INSTRUCTION(HANDLERS_WITHOUT_C, HANDLERS_WITH_C)
+    FOR_EACH_INSTRUCTION(HANDLERS_WITHOUT_C, HANDLERS_WITH_C, HANDLERS_OUT_OF_LINE)
 end_of_chunk:
     if ((position += kChunkSize) < end) goto *(instruction = first)->handler;
     return handlers;

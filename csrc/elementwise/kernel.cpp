@@ -8,8 +8,8 @@
 namespace ISA {
 namespace {
 
-// The minimum element count that is worth waking another thread for.
-constexpr int64_t kGrainSize = 32768;
+// The minimum element count that is worth waking another thread for. It is divided among longer programs.
+constexpr int64_t kGrainSize = 32768, kShortProgramLength = 24;
 
 template <class T>
 bool is_in_unit_interval(const T* values, const RangeCheck& check, size_t axis = 0) {
@@ -87,7 +87,8 @@ class InterpretedKernel final : public Kernel {
             block_count_ *= grid_shape_.back();
             block_size *= config_.block_shape[axis];
         }
-        grain_size_ = ceil_div(kGrainSize, block_size);
+        grain_size_ = ceil_div(
+            kGrainSize, block_size * std::max<int64_t>(config_.body.size() / kShortProgramLength, 1));
         for (const Reduction& reduction : config_.reductions) {
             int64_t per_block = reduction.segment_length ? block_size / reduction.segment_length : 1;
             int64_t count = config_.is_batch_innermost

@@ -53,6 +53,13 @@ enum class Opcode {
     scale_add,  // acc = C * acc + X
     abs,        // acc = |acc|
     sqrt,       // acc = sqrt(acc)
+    round,      // acc = the integer nearest to acc
+    sin,        // acc = sin(acc)
+    cos,        // acc = cos(acc)
+    log1p,      // acc = log(1 + acc)
+    expm1,      // acc = exp(acc) - 1
+    atan2,      // acc = atan2(acc, X)
+    remainder,  // acc = acc modulo X
 };
 
 struct Instruction {
@@ -74,6 +81,9 @@ struct Slot {
     double constant;
     std::vector<int64_t> strides;  // In elements, one for each axis of the iteration space.
     int table_index;               // The offset table of its lines, or -1.
+    // The slots from this one on that are staged together, because they are the adjacent components of one
+    // tensor's vectors. It is 1 for a slot that is staged alone, and 0 for each later slot of a group.
+    int group_size;
 };
 
 // A sum. Partial sums are combined in float64 in block order, so the result is independent of the thread

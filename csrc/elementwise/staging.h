@@ -9,6 +9,9 @@
 
 namespace ISA {
 
+// In floats. An odd number of cache lines, which avoids conflict misses between buffers.
+constexpr int64_t kStagingBufferSize = kMaxTileSize + 2 * 128 + 16;
+
 // Strides are in elements.
 struct PlaneLayout {
     int64_t row_count, column_count, row_stride, column_stride;
@@ -47,6 +50,9 @@ INLINE void copy_strided(float* buffer, T* tensor, int64_t count, int64_t stride
     } else if constexpr (D == kGather) {
 #pragma GCC unroll 4
         for (int64_t i = 0; i < count; ++i) buffer[i] = load_scalar(tensor + i * stride);
+    } else if constexpr (std::is_same_v<T, float>) {
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < count; ++i) tensor[i * stride] = buffer[i];
     } else {
         for (int64_t i = 0; i < count; i += kLanes) {
             T lanes[kLanes] = {};
@@ -58,21 +64,21 @@ INLINE void copy_strided(float* buffer, T* tensor, int64_t count, int64_t stride
 }
 
 template <Direction D, class T>
-void copy_transposed(float* buffer, T* tensor, PlaneLayout layout) {
+void copy_transposed(float* buffer, int64_t pitch, T* tensor, PlaneLayout layout) {
     FOR_EACH_VECTOR (column, layout.column_count) {
         FOR_EACH_VECTOR (row, layout.row_count) {
-            float* buffer_block = buffer + row * layout.column_count + column;
+            float* buffer_block = buffer + row * pitch + column;
             T* tensor_block = tensor + column * layout.column_stride + row;
             F32 block[kLanes];
 #pragma GCC unroll 16
             for (int i = 0; i < kLanes; ++i)
                 block[i] = D == kGather ? load_f32(tensor_block + i * layout.column_stride)
-                                        : load_f32(buffer_block + i * layout.column_count);
+                                        : load_f32(buffer_block + i * pitch);
             transpose(block);
 #pragma GCC unroll 16
             for (int i = 0; i < kLanes; ++i) {
                 if constexpr (D == kGather)
-                    store_f32(buffer_block + i * layout.column_count, block[i]);
+                    store_f32(buffer_block + i * pitch, block[i]);
                 else
                     store_f32(tensor_block + i * layout.column_stride, block[i]);
             }
@@ -80,23 +86,48 @@ void copy_transposed(float* buffer, T* tensor, PlaneLayout layout) {
     }
 }
 
-// Channels-last with few channels. With a constant channel count, the compiler turns the loop into shuffles.
+// Copies a few interleaved channels to or from rows of the buffer that are `pitch` floats apart. With a constant
+// channel count, the compiler turns the loop into shuffles.
 template <Direction D, int RowCount, class T>
-void copy_interleaved(float* __restrict buffer, T* tensor, int64_t column_count) {
+void copy_interleaved(float* __restrict buffer, int64_t pitch, T* tensor, int64_t column_count) {
     constexpr bool needs_conversion = !std::is_same_v<T, float>;
     float converted[needs_conversion ? kMaxTileSize + kLanes : 1];
     float* __restrict packed = needs_conversion ? converted : reinterpret_cast<float*>(tensor);
     if (needs_conversion && D == kGather) copy_strided<D>(packed, tensor, RowCount * column_count, 1);
+#pragma GCC ivdep
     for (int64_t column = 0; column < column_count; ++column) {
 #pragma GCC unroll 8
         for (int row = 0; row < RowCount; ++row) {
             if constexpr (D == kGather)
-                buffer[row * column_count + column] = packed[column * RowCount + row];
+                buffer[row * pitch + column] = packed[column * RowCount + row];
             else
-                packed[column * RowCount + row] = buffer[row * column_count + column];
+                packed[column * RowCount + row] = buffer[row * pitch + column];
         }
     }
     if (needs_conversion && D == kScatter) copy_strided<D>(packed, tensor, RowCount * column_count, 1);
+}
+
+// Returns false, and copies nothing, if no loop is compiled for `row_count`.
+template <Direction D, class T>
+bool try_copy_interleaved(float* buffer, int64_t pitch, T* tensor, int64_t row_count, int64_t column_count) {
+    auto copy = row_count == 2   ? copy_interleaved<D, 2, T>
+                : row_count == 3 ? copy_interleaved<D, 3, T>
+                : row_count == 4 ? copy_interleaved<D, 4, T>
+                : row_count == 8 ? copy_interleaved<D, 8, T>
+                                 : nullptr;
+    if (copy) copy(buffer, pitch, tensor, column_count);
+    return copy;
+}
+
+// Copies `vector_count` contiguous vectors to or from consecutive staging buffers, one for each component.
+template <Direction D, class T>
+void copy_components(float* buffers, T* tensor, int64_t vector_count, int size) {
+    if (try_copy_interleaved<D>(buffers, kStagingBufferSize, tensor, size, vector_count)) return;
+    int transposed_size = vector_count < kLanes ? 0 : size / kLanes * kLanes;
+    if (transposed_size)
+        copy_transposed<D>(buffers, kStagingBufferSize, tensor, {transposed_size, vector_count, 1, size});
+    for (int i = transposed_size; i < size; ++i)
+        copy_strided<D>(buffers + i * kStagingBufferSize, tensor + i, vector_count, size);
 }
 
 // Gathers a few contiguous columns. If ColumnCount is 0, their count is taken from `layout`.
@@ -168,15 +199,11 @@ void copy_plane(float* buffer, T* tensor, PlaneLayout layout) {
     if (row_stride == column_count * column_stride)
         return copy_strided<D>(buffer, tensor, row_count * column_count, column_stride);
     if (row_stride == 1 && column_stride != 1) {
-        if (row_count >= kLanes && column_count >= kLanes) return copy_transposed<D>(buffer, tensor, layout);
-        if (column_stride == row_count && row_count == 2)
-            return copy_interleaved<D, 2>(buffer, tensor, column_count);
-        if (column_stride == row_count && row_count == 3)
-            return copy_interleaved<D, 3>(buffer, tensor, column_count);
-        if (column_stride == row_count && row_count == 4)
-            return copy_interleaved<D, 4>(buffer, tensor, column_count);
-        if (column_stride == row_count && row_count == 8)
-            return copy_interleaved<D, 8>(buffer, tensor, column_count);
+        if (row_count >= kLanes && column_count >= kLanes)
+            return copy_transposed<D>(buffer, column_count, tensor, layout);
+        if (column_stride == row_count &&
+            try_copy_interleaved<D>(buffer, column_count, tensor, row_count, column_count))
+            return;
         if (D == kGather && column_count == 2) return gather_columns<2>(buffer, tensor, layout);
         if (D == kGather && column_count == 3) return gather_columns<3>(buffer, tensor, layout);
         if (D == kGather && column_count < kLanes) return gather_columns<0>(buffer, tensor, layout);

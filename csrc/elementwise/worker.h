@@ -145,6 +145,12 @@ class Worker {
     void stage_tile(int slot_index, int64_t column_count) {
         const Slot& slot = config_->slots[slot_index];
         const SlotState& state = states_[slot_index];
+        if (slot.group_size == 0) return;
+        if (slot.group_size > 1) {
+            return visit_typed(slot.type, get_tile_address(slot_index), [&](auto* tensor) {
+                copy_components<D>(state.buffer, tensor, get_row_count() * column_count, slot.group_size);
+            });
+        }
         const int64_t* strides = &slot.strides.back() - 2;
         PlaneLayout layout = {shape_[1], column_count, strides[1], strides[2]};
         for (int64_t plane = 0; plane < shape_[0]; ++plane) {

@@ -19,6 +19,8 @@ class OperandSpec(NamedTuple):
     kind: Literal["tensor", "noise", "number"]
     dtype: torch.dtype = torch.float32
     strides: Strides = ()  # One for each axis of the fields, 0 where it is broadcast; none for a number.
+    offset: int = 0  # In elements, for a component of a vector field.
+    group_size: int = 1  # The number of components of its vector, if they are adjacent in memory.
 
 
 class KernelSpec(NamedTuple):
@@ -32,6 +34,7 @@ class KernelSpec(NamedTuple):
     results: list[OperandSpec]
     is_user_output: list[bool]  # For each result: it is the caller's tensor, which may also be an input.
     skip_if_one: str = ""  # A scalar tensor input. If it is 1, the results already hold their values.
+    has_components: bool = False  # Its operands are the components of vector fields.
 
     def find_time_tensors(self) -> list[int]:
         """The positions of the tensors that must lie in [0, 1]."""

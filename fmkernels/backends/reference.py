@@ -27,6 +27,14 @@ _TORCH_OPS: dict[str, Callable[..., Tensor]] = {
     "less": lambda a, b: (a < b).to(a.dtype),
     "where": lambda condition, a: torch.where(condition != 0, a, 0),
     "propagate_nan": lambda a, t: torch.where(t == t, a, t),
+    "detach": torch.Tensor.detach,
+    "round": torch.round,
+    "remainder": torch.remainder,
+    "sin": torch.sin,
+    "cos": torch.cos,
+    "atan2": torch.atan2,
+    "log1p": torch.log1p,
+    "expm1": torch.expm1,
 }
 
 
@@ -46,19 +54,34 @@ def evaluate_program(
         # One comparison, not two: a compiled CPU loop repeats this check for each vector.
         return torch.where(value * (1 - value) >= 0, value, torch.nan) if role == "time" else value
 
-    values: list[Tensor] = []
-    for op, args, name, constant in program.nodes:
-        if op == "input":
-            values.append(load(operands[name], program.roles[name]))
+    values: dict[int, Any] = {}  # A tensor for each live node, or a tuple of them for a vector field.
+    for index, (op, args, name, constant) in enumerate(program.nodes):
+        if name in program.component_shapes:
+            values[index] = load(operands[name]).flatten(shape_reference.ndim).unbind(-1)
+        elif not args:
+            values[index] = load(operands[name], program.roles[name]) if name else load(constant)
+        elif op == "component":
+            values[index] = values[args[0]][int(program.nodes[args[1]].value)]
+        elif op == "stack":
+            values[index] = torch.stack([values[i].expand(shape_reference.shape) for i in args], -1)
         else:
-            values.append(load(constant) if op == "constant" else _TORCH_OPS[op](*(values[i] for i in args)))
+            values[index] = _TORCH_OPS[op](*(values[i] for i in args))
+        for argument in {i for i in args if program.last_uses[i] == index}:
+            del values[argument]
 
     outputs = []
     for position, (result, dtype) in enumerate(zip(program.results, dtypes)):
         value = values[result.value]
         is_duplicate = any(result.value == previous.value for previous in program.results[:position])
+        if result.component_shape:
+            is_reshaped = len(result.component_shape) > 1
+            value = value.unflatten(-1, result.component_shape) if is_reshaped else value
+            outputs.append(value.to(dtype, copy=is_duplicate or is_reshaped))
+            continue
         needs_copy = (
-            is_duplicate or program.nodes[result.value].op == "input" or value.shape != shape_reference.shape
+            is_duplicate
+            or program.nodes[result.value].op in ("input", "component", "detach")
+            or value.shape != shape_reference.shape
         )
         # No result may be a view: a compiled graph pays for one at each call.
         value = value if value.shape == shape_reference.shape else value.expand(shape_reference.shape)

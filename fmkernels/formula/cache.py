@@ -29,6 +29,8 @@ def _serialize_programs(result: Any) -> Any:
     """torch.compile cannot hold a `Program` as a constant, and only passes it on to a torch.library op."""
     if hasattr(result, "_fields"):
         return result._make(map(_serialize_programs, result))
+    if isinstance(result, tuple):
+        return tuple(map(_serialize_programs, result))
     return serialize(result) if isinstance(result, Program) else result
 
 
@@ -36,8 +38,8 @@ def formula[Builder: Callable](builder: Builder) -> Builder:
     """Caches a function that builds a program from positional options.
 
     An option is a literal (bool, string, dtype, tuple of those), a flat NamedTuple of literals, or a
-    `Program`. The result is a `Program`, a literal, or a NamedTuple of those. Under torch.compile the call is
-    a constant, and its programs are serialized: pass them to `ops.run` without reading their attributes.
+    `Program`. The result is a `Program`, a literal, or a (named) tuple of those. Under torch.compile the call
+    is a constant, and its programs are serialized: pass them to `ops.run` without reading their attributes.
     """
     build_cached = functools.cache(builder)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -67,24 +69,39 @@ def to_expr(value: Expr | float) -> Expr:
     return value if isinstance(value, Expr) else Expr("constant", float(value))
 
 
-def field(name: str) -> Expr:
-    """A floating-point tensor, or lazy noise. All of a program's fields have one shape."""
-    return Expr("input", name, "field")
+def field(name: str, component_shape: tuple[int, ...] = ()) -> Expr:
+    """A floating-point tensor, or lazy noise. All of a program's fields have one shape.
+
+    A vector field is a tensor with the further axes `component_shape`. `get_components` reads it.
+    """
+    return Expr("input", name, "field", component_shape)
+
+
+def get_components(vector_field: Expr) -> list[Expr]:
+    """Returns the components of a field in row-major order. A scalar field is its own only component."""
+    if not (component_shape := vector_field.args[2]):
+        return [vector_field]
+    return [Expr("component", vector_field, to_expr(i)) for i in range(math.prod(component_shape))]
+
+
+def stack(components: Sequence[Expr]) -> Expr:
+    """Groups the components of a result, for `store`. No other operation can read the group."""
+    return Expr("stack", *components)
 
 
 def coefficient(name: str) -> Expr:
     """A number, or a tensor aligned with the fields from the left."""
-    return Expr("input", name, "coefficient")
+    return Expr("input", name, "coefficient", ())
 
 
 def mask(name: str) -> Expr:
     """A boolean coefficient, read as 0 or 1."""
-    return Expr("input", name, "mask")
+    return Expr("input", name, "mask", ())
 
 
 def time(name: str) -> Expr:
     """A coefficient in [0, 1]. Any other value raises on the CPU, and reads as NaN on a GPU."""
-    return Expr("input", name, "time")
+    return Expr("input", name, "time", ())
 
 
 def propagate_nan(value: Expr, t: Expr) -> Expr:
@@ -94,9 +111,10 @@ def propagate_nan(value: Expr, t: Expr) -> Expr:
     return Expr("propagate_nan", value, t)
 
 
-def where(condition: Expr, value: Expr) -> Expr:
+def where(condition: Expr, value: Expr | float) -> Expr:
     """`value` where `condition` is not zero; elsewhere 0, even where `value` is NaN."""
-    return Expr("where", condition, value)
+    value = to_expr(value)
+    return value if _is_constant(value, 0) else Expr("where", condition, value)
 
 
 def less(a: Expr | float, b: Expr | float) -> Expr:
@@ -109,6 +127,26 @@ def minimum(a: Expr | float, b: Expr | float) -> Expr:
     return Expr("min", to_expr(a), to_expr(b))
 
 
+def maximum(a: Expr | float, b: Expr | float) -> Expr:
+    """The larger of the two; NaN where `a` is."""
+    return -minimum(-a, -b)
+
+
+def select(condition: Expr, if_true: Expr | float, if_false: Expr | float) -> Expr:
+    """Chooses by a `condition` that is 0 or 1. A NaN in the other value does not reach the result."""
+    return where(condition, if_true) + where(1 - condition, if_false)
+
+
+def detach(value: Expr) -> Expr:
+    """`value`, through which no gradient flows."""
+    return Expr("detach", value)
+
+
+def row_sum(value: Expr) -> Expr:
+    """The sum of each row of [N, D] fields. A program that has one must go through `rows.split_passes`."""
+    return Expr("row_sum", value)
+
+
 def sqrt(value: Expr) -> Expr:
     return Expr("sqrt", value)
 
@@ -116,3 +154,33 @@ def sqrt(value: Expr) -> Expr:
 def hypot(a: Expr, b: Expr) -> Expr:
     """sqrt(a^2 + b^2), without overflow in the squares."""
     return Expr("hypot", a, b)
+
+
+def round_to_integer(value: Expr) -> Expr:
+    """The nearest integer, and the even one at a tie."""
+    return Expr("round", value)
+
+
+def remainder(value: Expr, divisor: Expr) -> Expr:
+    """`value` modulo a positive `divisor`. As in torch, rounding can make it equal to `divisor`."""
+    return Expr("remainder", value, divisor)
+
+
+def sin(angle: Expr) -> Expr:
+    return Expr("sin", angle)
+
+
+def cos(angle: Expr) -> Expr:
+    return Expr("cos", angle)
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    return Expr("atan2", y, x)
+
+
+def log1p(value: Expr) -> Expr:
+    return Expr("log1p", value)
+
+
+def expm1(value: Expr) -> Expr:
+    return Expr("expm1", value)

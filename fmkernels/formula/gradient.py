@@ -4,8 +4,21 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fmkernels.formula.expression import Expr, coefficient, field, less, to_expr, where
-from fmkernels.formula.graph import Program, Result, ResultKind, program, to_expressions
+from fmkernels.formula.expression import (
+    Expr,
+    coefficient,
+    cos,
+    field,
+    get_components,
+    hypot,
+    less,
+    round_to_integer,
+    sin,
+    stack,
+    to_expr,
+    where,
+)
+from fmkernels.formula.graph import Program, Result, ResultKind, get_input, program, to_expressions
 
 SHAPE_REFERENCE = "shape_reference"
 """A field that gives only the shape, for a gradient that reads no field."""
@@ -33,8 +46,21 @@ _VJP_RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "min": lambda grad, out, a, b: (where(1 - less(b, a), grad), where(less(b, a), grad)),
     "where": lambda grad, out, condition, a: (None, where(condition, grad)),
     "propagate_nan": lambda grad, out, a, t: (grad, None),
+    "sin": lambda grad, out, a: (grad * cos(a),),
+    "cos": lambda grad, out, a: (-grad * sin(a),),
+    "atan2": lambda grad, out, y, x: _differentiate_atan2(grad, y, x),
+    "log1p": lambda grad, out, a: (grad / (1 + a),),
+    "expm1": lambda grad, out, a: (grad * (out + 1),),
+    "remainder": lambda grad, out, a, b: (grad, grad * round_to_integer((out - a) / b)),
     "less": lambda grad, out, a, b: (None, None),
+    "round": lambda grad, out, a: (None,),
+    "detach": lambda grad, out, a: (None,),
 }
+
+
+def _differentiate_atan2(grad: Expr, y: Expr, x: Expr) -> tuple[Expr, Expr]:
+    radius = hypot(y, x)
+    return (grad / radius) * (x / radius), -(grad / radius) * (y / radius)
 
 
 def _sort_topologically(roots: Sequence[Expr]) -> list[Expr]:
@@ -52,31 +78,51 @@ def _sort_topologically(roots: Sequence[Expr]) -> list[Expr]:
     return list(ordered)
 
 
+def _get_adjoint_key(expr: Expr) -> Expr | tuple[str, int]:
+    """An input, or one of its components, is identified by its name, since several nodes may read it."""
+    if expr.op == "component":
+        return expr.args[0].args[0], int(expr.args[1].args[0])
+    return (expr.args[0], 0) if expr.op == "input" else expr
+
+
 def _backpropagate(
-    results: list[Result[Expr]], grad_output_names: dict[int, str], specs: tuple[GradientSpec, ...]
-) -> list[Result[Expr]]:
-    adjoints: dict[Expr | str, Expr] = {}
+    results: list[Result[Expr]], grad_output_names: dict[int, str], inputs: list[Expr]
+) -> list[Expr]:
+    """Returns the gradient of each of `inputs`: a `stack` for a vector field."""
+    adjoints: dict[Expr | tuple[str, int], Expr] = {}
 
     def accumulate(expr: Expr, grad: Expr) -> None:
-        key = expr.args[0] if expr.op == "input" else expr
+        key = _get_adjoint_key(expr)
         adjoints[key] = adjoints[key] + grad if key in adjoints else grad
+
+    def get_gradient(expr: Expr) -> Expr:
+        components = [adjoints.get(_get_adjoint_key(x), to_expr(0)) for x in get_components(expr)]
+        return stack(components) if expr.args[2] else components[0]
 
     roots = [results[index] for index in grad_output_names]
     values = [root.value / coefficient(root.divisor) if root.divisor else root.value for root in roots]
     for root, value, name in zip(roots, values, grad_output_names.values()):
-        accumulate(value, field(name) if root.kind == "store" else coefficient(name))
+        grad_output = field(name, root.component_shape) if root.kind == "store" else coefficient(name)
+        for component, grad in zip(
+            value.args if root.component_shape else [value], get_components(grad_output)
+        ):
+            accumulate(component, grad)
     for expr in reversed(_sort_topologically(values)):
         if expr in adjoints and expr.op in _VJP_RULES:
             for arg, grad in zip(expr.args, _VJP_RULES[expr.op](adjoints[expr], expr, *expr.args)):
                 if grad is not None:
                     accumulate(arg, grad)
+    return [get_gradient(expr) for expr in inputs]
 
-    gradients = [adjoints.get(spec.name, to_expr(0)) for spec in specs]
-    inputs = [expr.args for expr in _sort_topologically(gradients) if expr.op == "input"]
-    fields = [name for name, role in inputs if role == "field"] or [SHAPE_REFERENCE]
+
+def _build_gradient_results(
+    gradients: list[Expr], specs: tuple[GradientSpec, ...], inputs: list[Expr]
+) -> list[Result[Expr]]:
+    loaded = [expr.args for expr in _sort_topologically(gradients) if expr.op == "input"]
+    fields = [name for name, role, _ in loaded if role == "field"] or [SHAPE_REFERENCE]
     return [
-        Result(spec.kind, value, spec.dtype, spec.name if spec.name in fields else fields[0])
-        for spec, value in zip(specs, gradients)
+        Result(spec.kind, value, spec.dtype, spec.name if spec.name in fields else fields[0], "", x.args[2])
+        for spec, value, x in zip(specs, gradients, inputs)
     ]
 
 
@@ -102,8 +148,10 @@ def differentiate(
     With `include_forward_outputs`, it returns the results of `forward` first.
     """
     results, names = to_expressions(forward), get_grad_output_names(forward)
-    gradients = _backpropagate(results, {index: names[index] for index in result_indices}, specs)
+    inputs = [get_input(forward, spec.name) for spec in specs]
+    values = _backpropagate(results, {index: names[index] for index in result_indices}, inputs)
+    gradients = _build_gradient_results(values, specs, inputs)
     if not include_forward_outputs:
         return program(*gradients, name=f"{forward.name}_backward")
-    inputs = [Expr("input", name, role) for name, role in forward.roles.items()]
-    return program(*results, *gradients, name=f"{forward.name}_forward", checked=inputs)
+    checked = [get_input(forward, name) for name in forward.roles]
+    return program(*results, *gradients, name=f"{forward.name}_forward", checked=checked)

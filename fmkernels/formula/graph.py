@@ -1,7 +1,7 @@
 """A program: an immutable graph of the results that one pass over the fields computes."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal, NamedTuple
@@ -37,6 +37,7 @@ class Result[Value](NamedTuple):
     dtype: str = COMPUTE_DTYPE  # Or INPUT_DTYPE, or the name of a torch dtype.
     like: str = ""  # The field whose layout a stored result takes.
     divisor: str = ""  # The coefficient that a sum is divided by.
+    component_shape: tuple[int, ...] = ()  # The axes that a stored `stack` adds to the fields' shape.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,6 +55,11 @@ class Program:
     roles: Mapping[str, Role]  # By input name, including inputs that are validated but never read.
     nodes: tuple[Node, ...]  # In topological order.
     results: tuple[Result[int], ...]
+    component_shapes: Mapping[str, tuple[int, ...]]  # By name, for the vector fields.
+
+    @functools.cached_property
+    def has_components(self) -> bool:
+        return bool(self.component_shapes) or any(result.component_shape for result in self.results)
 
     @functools.cached_property
     def loaded_inputs(self) -> tuple[str, ...]:
@@ -68,6 +74,12 @@ class Program:
             own = frozenset([node.name] if node.op == "input" else [])
             dependencies.append(own.union(*(dependencies[index] for index in node.arguments)))
         return tuple(dependencies)
+
+    @functools.cached_property
+    def last_uses(self) -> dict[int, int]:
+        """For each node, the index of the last node that reads it, or -1 if a result does."""
+        last_uses = {i: index for index, node in enumerate(self.nodes) for i in node.arguments}
+        return last_uses | {result.value: -1 for result in self.results}
 
     def __repr__(self) -> str:
         labels = [
@@ -92,18 +104,29 @@ programs_by_id: dict[int, Program] = {}
 
 
 def intern_program(
-    name: str, roles: Mapping[str, Role], nodes: tuple[Node, ...], results: tuple[Result[int], ...]
+    name: str,
+    roles: Mapping[str, Role],
+    nodes: tuple[Node, ...],
+    results: tuple[Result[int], ...],
+    shapes: Mapping[str, tuple[int, ...]],
 ) -> Program:
-    """The one `Program` with these contents."""
-    candidate = Program(name, MappingProxyType(dict(roles)), nodes, results)
-    interned = _programs_by_content.setdefault((name, tuple(roles.items()), nodes, results), candidate)
+    """Returns the one `Program` with these contents."""
+    candidate = Program(name, MappingProxyType(dict(roles)), nodes, results, MappingProxyType(dict(shapes)))
+    content = name, tuple(roles.items()), nodes, results, tuple(shapes.items())
+    interned = _programs_by_content.setdefault(content, candidate)
     programs_by_id[id(interned)] = interned
     return interned
 
 
-def store(value: Expr, like: Expr, dtype: torch.dtype | str | None = None) -> Result[Expr]:
-    """A tensor of the fields' shape, laid out as the field `like` and rounded once to `dtype`."""
-    return Result("store", value, str(dtype or COMPUTE_DTYPE).removeprefix("torch."), like.args[0])
+def store(
+    value: Expr, like: Expr, dtype: torch.dtype | str | None = None, component_shape: tuple[int, ...] = ()
+) -> Result[Expr]:
+    """A tensor of the fields' shape, laid out as the field `like` and rounded once to `dtype`.
+
+    If `value` is a `stack`, the tensor has the further axes `component_shape`.
+    """
+    dtype_name = str(dtype or COMPUTE_DTYPE).removeprefix("torch.")
+    return Result("store", value, dtype_name, like.args[0], component_shape=component_shape)
 
 
 def reduce_sum(value: Expr, *, per_sample: bool = False, divisor: Expr | None = None) -> Result[Expr]:
@@ -115,13 +138,13 @@ def program(*results: Result[Expr], name: str = "elementwise", checked: Iterable
     """The program that computes `results`. Inputs in `checked` are validated even if no result reads them."""
     if not name.isidentifier():
         raise ValueError(f"name must be a Python identifier, since it names a kernel; got {name!r}")
-    roles: dict[str, Role] = dict(expr.args for expr in checked)
+    inputs = {expr.args[0]: expr for expr in checked}
     indices: dict[Node, int] = {}
 
     @functools.cache
     def add_node(expr: Expr) -> int:
         if expr.op == "input":
-            roles[expr.args[0]] = expr.args[1]
+            inputs[expr.args[0]] = expr
             node = Node("input", name=expr.args[0])
         elif expr.op == "constant":
             node = Node("constant", value=expr.args[0])
@@ -129,22 +152,37 @@ def program(*results: Result[Expr], name: str = "elementwise", checked: Iterable
             node = Node(expr.op, tuple(map(add_node, expr.args)))
         return indices.setdefault(node, len(indices))
 
-    indexed = tuple(Result(x.kind, add_node(x.value), x.dtype, x.like, x.divisor) for x in results)
+    indexed = tuple(Result(x.kind, add_node(x.value), *x[2:]) for x in results)
+    roles: dict[str, Role] = {name: expr.args[1] for name, expr in inputs.items()}
     roles |= {result.like: "field" for result in results if result.like}
     roles |= {result.divisor: "coefficient" for result in results if result.divisor}
-    return intern_program(name, roles, tuple(indices), indexed)
+    shapes = {name: expr.args[2] for name, expr in inputs.items() if expr.args[2]}
+    return intern_program(name, roles, tuple(indices), indexed, shapes)
 
 
-def to_expressions(source: Program, *, keep_nan_propagation: bool = True) -> list[Result[Expr]]:
-    """The results of `source` as expressions, to derive another program from."""
+def get_input(source: Program, name: str) -> Expr:
+    return Expr("input", name, source.roles[name], source.component_shapes.get(name, ()))
+
+
+type Rewrite = Callable[[int, Expr], Expr]
+"""From a node's index and its expression, whose arguments are already rewritten, to a replacement."""
+
+
+def rewrite_nodes(source: Program, rewrite: Rewrite) -> list[Expr]:
+    """Returns an expression for each node of `source`."""
     exprs: list[Expr] = []
-    for node in source.nodes:
+    for index, node in enumerate(source.nodes):
         if node.op == "input":
-            exprs.append(Expr("input", node.name, source.roles[node.name]))
+            expr = get_input(source, node.name)
         elif node.op == "constant":
-            exprs.append(Expr("constant", node.value))
-        elif node.op == "propagate_nan" and not keep_nan_propagation:
-            exprs.append(exprs[node.arguments[0]])
+            expr = Expr("constant", node.value)
         else:
-            exprs.append(Expr(node.op, *(exprs[index] for index in node.arguments)))
-    return [Result(x.kind, exprs[x.value], x.dtype, x.like, x.divisor) for x in source.results]
+            expr = Expr(node.op, *(exprs[i] for i in node.arguments))
+        exprs.append(rewrite(index, expr))
+    return exprs
+
+
+def to_expressions(source: Program, rewrite: Rewrite = lambda index, expr: expr) -> list[Result[Expr]]:
+    """Returns the results of `source` as expressions, to derive another program from."""
+    exprs = rewrite_nodes(source, rewrite)
+    return [Result(x.kind, exprs[x.value], *x[2:]) for x in source.results]

@@ -1,7 +1,8 @@
 """Programs as JSON strings: the form in which a `torch.library` op takes one, and torch.export saves it.
 
-Format version 2 is an object with the keys "version", "name", "roles", "nodes" and "results". Version 1 is
-the list [roles, nodes, results], with other names for some ops, result kinds and dtypes.
+Format version 3 is an object with the keys "version", "name", "roles", "nodes", "results" and
+"component_shapes". Version 2 has no vector fields, so it lacks the last key and a result's last item.
+Version 1 is the list [roles, nodes, results], with other names for some ops, result kinds and dtypes.
 """
 
 import functools
@@ -19,7 +20,7 @@ from fmkernels.formula.graph import (
     programs_by_id,
 )
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def serialize(program: Program | str) -> str:
@@ -37,6 +38,7 @@ def _serialize_by_id(program_id: int) -> str:
 def _encode(program: Program) -> str:
     nodes = [[node.op, *(node.arguments or [node.name or node.value])] for node in program.nodes]
     content = {"name": program.name, "roles": dict(program.roles), "nodes": nodes, "results": program.results}
+    content["component_shapes"] = dict(program.component_shapes)
     return json.dumps({"version": FORMAT_VERSION, **content}, separators=(",", ":"))
 
 
@@ -71,5 +73,6 @@ def deserialize(serialized_program: str) -> Program:
             f"{FORMAT_VERSION}; upgrade fmkernels"
         )
     nodes = tuple(_decode_node(*node) for node in content["nodes"])
-    results = tuple(Result(*result) for result in content["results"])
-    return intern_program(content["name"], content["roles"], nodes, results)
+    results = tuple(Result(*result[:5], *map(tuple, result[5:])) for result in content["results"])
+    shapes = {name: tuple(shape) for name, shape in content.get("component_shapes", {}).items()}
+    return intern_program(content["name"], content["roles"], nodes, results, shapes)

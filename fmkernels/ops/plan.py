@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from fmkernels._torch_compat import get_allocator
+from fmkernels.backends.components import ComponentKernel
 from fmkernels.backends.cpu import launch as cpu
 from fmkernels.backends.layout import KernelSpec, OperandSpec, get_contiguous_strides
 from fmkernels.formula import Program
@@ -49,6 +50,8 @@ def _describe_operand(value: Any, rank: int) -> OperandSpec:
 
 def _build_kernel(spec: KernelSpec, backend: str) -> Callable[[list], int]:
     """A function of the inputs and results. It returns 0, or 1 + the position of a time outside [0, 1]."""
+    if spec.program.has_components:
+        return ComponentKernel(spec, functools.partial(_build_kernel, backend=backend))
     if backend == "cpu":
         return cpu.prepare(spec)
     from fmkernels.backends.triton.elementwise import ElementwiseKernel

@@ -93,7 +93,10 @@ def run_registered(program: Program, operands: Operands, out: Outputs = ()) -> l
 
 
 def _should_decompose(tensor: Tensor, noise_shape: list[int]) -> bool:
-    """The compiler fuses torch ops with the network's, unlike a kernel, but it generates noise slowly."""
+    """The compiler fuses torch ops with the network's, unlike a kernel, but it generates noise slowly.
+
+    The caller also keeps the kernel of a program on vector fields, whose hundreds of ops are slow to compile.
+    """
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return is_fake(tensor) and statically_known_true(math.prod(noise_shape) <= _MAX_MATERIALIZED_NOISE)
@@ -111,7 +114,7 @@ def _decompose_run(
     shape_reference = validation.check_operands(program, operands)
     with backends.use_backend(backend):
         if routing.select_program_backend(program, operands, shape_reference) == "reference" or (
-            backend is None and _should_decompose(tensors[0], noise_shape)
+            backend is None and not program.has_components and _should_decompose(tensors[0], noise_shape)
         ):
             return routing.run_with_torch_ops(program, operands)
     operands = {

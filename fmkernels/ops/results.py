@@ -39,9 +39,12 @@ def allocate_results(program: Program, operands: Operands, shape: torch.Size, de
     results = []
     for result, dtype in zip(program.results, get_result_dtypes(program, operands)):
         like = operands.get(result.like)
-        if result.kind == "store" and isinstance(like, Tensor) and 0 not in like.stride():
+        has_like_shape = program.component_shapes.get(result.like, ()) == result.component_shape
+        if result.kind == "store" and has_like_shape and isinstance(like, Tensor) and 0 not in like.stride():
             results.append(torch.empty_like(like, dtype=dtype, device=device))
         else:
-            size = {"store": shape, "sample_sum": shape[:1], "sum": ()}[result.kind]
+            size = {"store": (*shape, *result.component_shape), "sample_sum": shape[:1], "sum": ()}[
+                result.kind
+            ]
             results.append(torch.empty(size, dtype=dtype, device=device))
     return results

@@ -134,16 +134,26 @@ def _check_coefficient_type(name: str, role: str, value: Any) -> None:
 
 
 def check_operands(program: Program, operands: Mapping[str, Any]) -> Any:
-    """Checks types, shapes and devices, and returns the first field, which the others must match."""
+    """Checks types, shapes and devices, and returns the first field, which the others must match.
+
+    If that is a vector field, the result is a view without its component axes.
+    """
     fields = [name for name in operands if program.roles.get(name) == "field"]
     for name in fields:
         check_field(name, operands[name])
-    shape_reference = operands[fields[0]]
+    shape_reference, component_shapes = operands[fields[0]], program.component_shapes
+    if first_shape := component_shapes.get(fields[0]):
+        if shape_reference.shape[-len(first_shape) :] != first_shape:
+            raise ValueError(
+                f"{fields[0]} has shape {list(shape_reference.shape)}, which does not end in "
+                f"{list(first_shape)}"
+            )
+        shape_reference = shape_reference.detach()[..., *[0] * len(first_shape)]
     for name, value in operands.items():
         role = program.roles.get(name)
-        if role == "field" and value.shape != shape_reference.shape:
+        if role == "field" and value.shape != (*shape_reference.shape, *component_shapes.get(name, ())):
             raise ValueError(
-                f"{name} has shape {list(value.shape)}, but {fields[0]} has {list(shape_reference.shape)}"
+                f"{name} has shape {list(value.shape)}, but {fields[0]} has {list(operands[fields[0]].shape)}"
             )
         if role and role != "field":
             _check_coefficient_type(name, role, value)

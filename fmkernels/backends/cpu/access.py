@@ -29,7 +29,7 @@ class TileAccess:
             width % line_size != 0
             and not any(spec.is_user_output)
             and all(operand.kind != "noise" for operand in self.operands)
-            and any(self._has_indexable_rows(i) and not self._is_dense(i) for i in indices)
+            and any(self._has_indexable_rows(i) and not self.is_dense(i) for i in indices)
         )
         self.modes = [self._choose_mode(i, is_output=i >= len(spec.inputs)) for i in indices]
 
@@ -38,13 +38,18 @@ class TileAccess:
         strides = self.space.strides[index][-3:] or (0, 0, 0)
         return tuple(stride if extent > 1 else 0 for extent, stride in zip(self.tile_shape, strides))
 
-    def _is_dense(self, index: int) -> bool:
+    def is_dense(self, index: int, spacing: int = 1) -> bool:
+        """Whether the operand's elements in a tile are in order, and `spacing` elements apart."""
         strides_by_axis = zip(
             self._get_tile_strides(index),
             get_contiguous_strides(self.tile_shape),
             get_contiguous_strides(self.space.sizes[-3:]),
         )
-        return all(a == b == c for extent, (a, b, c) in zip(self.tile_shape, strides_by_axis) if extent > 1)
+        return all(
+            a == b * spacing == c * spacing
+            for extent, (a, b, c) in zip(self.tile_shape, strides_by_axis)
+            if extent > 1
+        )
 
     def _is_broadcast_across_tiles(self, index: int) -> bool:
         """Whether consecutive tiles have the same values, so that the operand is staged only once."""
@@ -68,7 +73,7 @@ class TileAccess:
         operand, strides = self.operands[index], self._get_tile_strides(index)
         if not is_output and operand.kind != "noise" and not any(strides):
             return "uniform"
-        if operand.dtype != torch.bool and self._is_dense(index):
+        if operand.dtype != torch.bool and self.is_dense(index):
             return "direct"
         no_line_crosses_a_row = self.has_overlapping_lines or self.tile_shape[2] % self.line_size == 0
         if no_line_crosses_a_row and self._has_indexable_rows(index):
@@ -99,7 +104,7 @@ class TileAccess:
         """The index of the offset table that operand `index` needs in `mode`, or -1 if it needs none."""
         if mode == "per_row":
             return self.per_row_table_index
-        is_strided_in_place = mode == "direct" and not self._is_dense(index)
+        is_strided_in_place = mode == "direct" and not self.is_dense(index)
         if mode == "uniform" or not (self.has_overlapping_lines or is_strided_in_place):
             return -1
         height = self.tile_shape[1]

@@ -8,7 +8,7 @@ import torch
 
 from fmkernels.backends.cpu import library
 from fmkernels.backends.cpu.access import TileAccess
-from fmkernels.backends.cpu.lowering import lower_program, remove_nan_propagation
+from fmkernels.backends.cpu.lowering import lower_program, remove_identity_nodes
 from fmkernels.backends.cpu.tiling import make_tiling
 from fmkernels.backends.layout import KernelSpec, OperandSpec, Strides, make_iteration_space, merge_axes
 
@@ -16,15 +16,20 @@ _SLOT_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16
 
 _MIN_ELEMENTS_TO_RELEASE_GIL = 1 << 14
 
+_COMPONENT_TILE_SIZE = 2048
+"""Each component is staged through its own buffer, so a tile is smaller, to keep them all in the cache."""
+
 
 class _KernelBuilder:
     """Builds the native objects for one spec. An argument index counts the inputs and then the results."""
 
     def __init__(self, spec: KernelSpec) -> None:
         self.spec, self.native = spec, library.load()
-        self.program = remove_nan_propagation(spec.program)
+        self.program = remove_identity_nodes(spec.program)
         space = make_iteration_space(spec, set(self.program.loaded_inputs))
-        self.tiling = make_tiling(spec, space, self.native.MAX_TILE_SIZE)
+        self.tiling = make_tiling(
+            spec, space, _COMPONENT_TILE_SIZE if spec.has_components else self.native.MAX_TILE_SIZE
+        )
         self.access = TileAccess(spec, self.tiling, self.native.LINE_SIZE)
         self.input_modes = {
             name: mode
@@ -39,6 +44,24 @@ class _KernelBuilder:
         name = _SLOT_TYPES[operand.dtype] if operand.kind == "tensor" else operand.kind
         return getattr(self.native.SlotType, name)
 
+    def get_group_size(self, argument_index: int) -> int:
+        """Returns the `group_size` of kernel.h. Components are staged together if the tile is one array."""
+        operand, names = self.access.operands[argument_index], self.spec.names
+        if operand.group_size == 1 or not self.access.is_dense(argument_index, operand.group_size):
+            return 1
+        first = argument_index - operand.offset
+        if any(name not in self.input_modes for name in names[first : first + operand.group_size]):
+            return 1
+        return 0 if operand.offset else operand.group_size
+
+    def get_argument_index(self, slot_id: int) -> int:
+        """Returns -1 for the slot of a constant or a temporary."""
+        nodes = self.program.nodes
+        if slot_id < len(nodes):
+            return self.spec.names.index(nodes[slot_id].name) if nodes[slot_id].op == "input" else -1
+        result_index = slot_id - len(nodes)
+        return len(self.spec.inputs) + result_index if result_index < len(self.program.results) else -1
+
     def make_argument_slot(self, argument_index: int, mode: str) -> Any:
         return self.native.Slot(
             self.get_slot_type(self.access.operands[argument_index]),
@@ -47,22 +70,23 @@ class _KernelBuilder:
             argument_index=argument_index,
             strides=self.tiling.space.strides[argument_index],
             table_index=self.access.get_table_index(argument_index, mode),
+            group_size=self.get_group_size(argument_index) if mode == "staged" else 1,
         )
 
     def make_slot(self, slot_id: int) -> Any:
         """The slot with an id of `lowering.Instruction`."""
         native, result_index = self.native, slot_id - len(self.program.nodes)
+        argument_index = self.get_argument_index(slot_id)
         if result_index >= len(self.program.results):
             return native.Slot(native.SlotType.temporary, native.AccessMode.scratch)
         if result_index >= 0:
-            argument_index = len(self.spec.inputs) + result_index
             is_stored = self.program.results[result_index].kind == "store"
             return self.make_argument_slot(
                 argument_index, self.access.modes[argument_index] if is_stored else "reduced"
             )
         node, dependencies = self.program.nodes[slot_id], self.program.dependencies[slot_id]
         if node.op == "input":
-            return self.make_argument_slot(self.spec.names.index(node.name), self.input_modes[node.name])
+            return self.make_argument_slot(argument_index, self.input_modes[node.name])
         if node.op == "constant":
             return native.Slot(native.SlotType.constant, native.AccessMode.uniform, constant=node.value)
         if dependencies & self.varying_inputs:
@@ -111,6 +135,7 @@ class _KernelBuilder:
         )
         bytecode = lower_program(self.program, self.varying_inputs, half_precision_inputs, outputs_may_alias)
         slot_ids = sorted({i for x in bytecode.prologue + bytecode.body for i in (x.x_slot, x.c_slot)})
+        slot_ids.sort(key=self.get_argument_index)  # The slots of a group must be consecutive.
         slot_indices = {slot_id: index for index, slot_id in enumerate(slot_ids)}
         slots = [self.make_slot(slot_id) for slot_id in slot_ids]  # This also fills `access.table_indices`.
         prologue, body = (
@@ -142,16 +167,20 @@ class _KernelBuilder:
     def make_parameters(self) -> list[Any]:
         spec = self.spec
         parameters = [
-            self.native.Parameter(index, operand.kind == "number", 0)
+            self.native.Parameter(index, operand.kind == "number", operand.offset * operand.dtype.itemsize, 0)
             for index, (name, operand) in enumerate(zip(spec.names, spec.inputs))
             if name in spec.program.roles
         ]
         for index, (result, is_user_output) in enumerate(
             zip(spec.results, spec.is_user_output), len(spec.inputs)
         ):
-            is_full_size_allocation = bool(result.strides) and not is_user_output
-            allocated_bytes = math.prod(spec.shape) * result.dtype.itemsize if is_full_size_allocation else 0
-            parameters.append(self.native.Parameter(index, False, allocated_bytes))
+            is_allocation = bool(result.strides) and not is_user_output and not result.offset
+            count, item_size = math.prod(spec.shape) * result.group_size, result.dtype.itemsize
+            parameters.append(
+                self.native.Parameter(
+                    index, False, result.offset * item_size, is_allocation * count * item_size
+                )
+            )
         return parameters
 
 

@@ -26,9 +26,10 @@ class Bytecode(NamedTuple):
 
 
 @functools.cache
-def remove_nan_propagation(source: Program) -> Program:
-    """`source` without its `propagate_nan` nodes: this backend rejects invalid times before it executes."""
-    return program(*to_expressions(source, keep_nan_propagation=False))
+def remove_identity_nodes(source: Program) -> Program:
+    """Removes `detach`, and also `propagate_nan`, since this backend rejects invalid times beforehand."""
+    identities = ("detach", "propagate_nan")
+    return program(*to_expressions(source, lambda _, expr: expr.args[0] if expr.op in identities else expr))
 
 
 class _Emitter:
@@ -128,7 +129,7 @@ def lower_program(
     """The instructions that compute `source`.
 
     Args:
-        source: a program without `propagate_nan` nodes.
+        source: a result of `remove_identity_nodes`.
         varying_inputs: the inputs whose values differ within a row of a tile.
         half_precision_inputs: the inputs that are read in place as bf16 or fp16.
         outputs_may_alias: a result may also be an input, so none is stored until all are computed.

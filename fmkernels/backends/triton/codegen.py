@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fmkernels.backends.layout import KernelSpec, make_iteration_space
-from fmkernels.backends.triton.indexing import Address, choose_indexing, needs_int64_indices
+from fmkernels.backends.triton.indexing import (
+    Address,
+    choose_component_indexing,
+    choose_indexing,
+    needs_int64_indices,
+)
 from fmkernels.backends.triton.source import KernelSource
 
 OP_TEMPLATES = {
@@ -22,6 +27,14 @@ OP_TEMPLATES = {
     "less": "tl.where({0} < {1}, 1.0, 0.0)",
     "where": "tl.where({0} != 0, {1}, 0.0)",
     "propagate_nan": "{0} + 0.0 * {1}",
+    "detach": "{0}",
+    "round": "round_to_integer({0})",
+    "remainder": "remainder({0}, {1})",
+    "sin": "tl.sin({0})",
+    "cos": "tl.cos({0})",
+    "atan2": "atan2({0}, {1})",
+    "log1p": "log1p({0})",
+    "expm1": "expm1({0})",
 }
 
 MAX_LOOPING_PROGRAMS = 2048
@@ -55,8 +68,15 @@ class KernelGenerator:
         fields = [x for name, x in zip(spec.names, spec.inputs) if self.program.roles.get(name) == "field"]
         vector_width = 16 // min(operand.dtype.itemsize for operand in fields + spec.results)
         has_noise = any(operand.kind == "noise" for operand in fields)
-        self.indexing = choose_indexing(self.space, vector_width, has_noise)
-        self.source = KernelSource(f"{self.program.name}_kernel", needs_int64_indices(self.space))
+        self.indexing = (
+            choose_component_indexing(self.space)
+            if spec.has_components
+            else choose_indexing(self.space, vector_width, has_noise)
+        )
+        has_large_offset = any(operand.offset >= 2**31 for operand in fields + spec.results)
+        self.source = KernelSource(
+            f"{self.program.name}_kernel", has_large_offset or needs_int64_indices(self.space)
+        )
         self.program_count = self.indexing.block_count
         self.tensor_positions: list[int] = []
         self.scalar_positions: list[int] = []
@@ -67,8 +87,11 @@ class KernelGenerator:
             self._emit_results(self._emit_nodes(inputs), inputs)
 
     def _add_pointer(self, position: int, name: str, is_contiguous: bool = False) -> str:
+        """Returns an expression for the address of the operand's first element."""
         self.tensor_positions.append(position)
-        return self.source.add_pointer(name, is_contiguous=is_contiguous)
+        pointer = self.source.add_pointer(name, is_contiguous=is_contiguous)
+        offset = (self.spec.inputs + self.spec.results)[position].offset
+        return f"{pointer} + {self.source.add_integer(f'{name}_start', offset)}" if offset else pointer
 
     def _add_scalar(self, position: int, name: str) -> str:
         self.scalar_positions.append(position)

@@ -49,16 +49,19 @@ def _find_factor(numbers: Iterable[int], candidates: tuple[int, ...]) -> int:
 
 
 class FlatIndexing:
-    """A block is BLOCK_SIZE consecutive elements of the iteration space, whatever the row length.
+    """A block is `block_size` consecutive elements of the iteration space, whatever the row length.
 
     Its tensors are [vector width, vectors]. With the lanes first, Triton gives a gather the same register
     layout as a 128-bit access, so combining the two needs no shared memory.
     """
 
-    def __init__(self, space: IterationSpace, vector_width: int, warp_count: int) -> None:
+    def __init__(
+        self, space: IterationSpace, vector_width: int, warp_count: int, block_size: int = BLOCK_SIZE
+    ) -> None:
+        self.block_size = block_size
         self.sizes, self.vector_width = space.sizes[::-1], vector_width
         self.element_count = math.prod(space.sizes)
-        self.block_count = -(-self.element_count // BLOCK_SIZE)
+        self.block_count = -(-self.element_count // self.block_size)
         # Rows that split vectors need address registers for each element, so they get more threads.
         self.warp_count = warp_count if self.sizes[0] % vector_width == 0 else WARP_COUNT
         self.full_block_condition = ""
@@ -67,18 +70,18 @@ class FlatIndexing:
 
     def emit_block(self, source: KernelSource, block_index: str) -> None:
         self.source, self.block_index, width = source, block_index, self.vector_width
-        vectors = f"tl.arange(0, {BLOCK_SIZE // width})[None, :]"
+        vectors = f"tl.arange(0, {self.block_size // width})[None, :]"
         self.vector_start = source.add_variable(
-            "vector_start", f"{block_index} * {BLOCK_SIZE} + {vectors} * {width}"
+            "vector_start", f"{block_index} * {self.block_size} + {vectors} * {width}"
         )
         self.index = source.add_variable("index", f"{self.vector_start} + tl.arange(0, {width})[:, None]")
         factor = _find_factor([self.element_count], (width,))
         count = source.add_multiple("element_count", self.element_count, factor)
         self.mask = source.add_variable("in_bounds", f"{self.index} < {count}")
-        self.last_index = f"tl.minimum(({block_index} + 1) * {BLOCK_SIZE}, {count}) - 1"
+        self.last_index = f"tl.minimum(({block_index} + 1) * {self.block_size}, {count}) - 1"
         self.vector_mask = source.add_variable("vector_in_bounds", f"{self.vector_start} < {count}")
         if factor == 1:  # A mask that can split a vector forces scalar accesses, so full blocks omit it.
-            self.full_block_condition = f"({block_index} + 1) * {BLOCK_SIZE} <= {count}"
+            self.full_block_condition = f"({block_index} + 1) * {self.block_size} <= {count}"
 
     def _compute_terms(self, strides: Strides) -> dict[int, int]:
         """{divisor: step} such that the offset is the sum of (index // divisor) * step.
@@ -135,11 +138,11 @@ class FlatIndexing:
     def find_row_pair(self, name: str, strides: Strides) -> RowPair | None:
         """For an operand that is constant along long rows. It needs no load or division for each vector."""
         terms = self._compute_terms(strides)
-        if (row_length := min(terms, default=0)) < BLOCK_SIZE:
+        if (row_length := min(terms, default=0)) < self.block_size:
             return None
         first, last = (
             self._format_offset(name, terms, index, 1)
-            for index in (f"{self.block_index} * {BLOCK_SIZE}", self.last_index)
+            for index in (f"{self.block_index} * {self.block_size}", self.last_index)
         )
         last_row = self._get_quotient(self.last_index, row_length)
         boundary = f"{last_row} * {self.source.add_integer(f'{name}_row_length', row_length)}"
@@ -154,7 +157,7 @@ class FlatIndexing:
             return f"generate_normals({seed}, {self.get_address(name, strides).offset}, {fast_math})"
         start = self._format_offset(name, terms, self.vector_start, width)
         vectors = f"generate_normal_vectors({seed}, {start}, {width}, {fast_math})"
-        return f"tl.trans(tl.reshape({vectors}, ({BLOCK_SIZE // width}, {width})))"
+        return f"tl.trans(tl.reshape({vectors}, ({self.block_size // width}, {width})))"
 
     def format_sum(self, value: str, per_sample: bool) -> PartialSum:
         mask = self.mask
@@ -286,3 +289,12 @@ def choose_indexing(space: IterationSpace, vector_width: int, has_noise: bool) -
     warp_count = WARP_COUNT // 2 if has_noise else WARP_COUNT
     is_tiled = space.transposed or space.batch_axis is not None
     return (TiledIndexing if is_tiled else FlatIndexing)(space, vector_width, warp_count)
+
+
+def choose_component_indexing(space: IterationSpace) -> Indexing:
+    """Each thread gets few points, since one takes dozens of registers and hundreds of instructions."""
+    if space.batch_axis is None:
+        return FlatIndexing(space, 1, 2 * WARP_COUNT, BLOCK_SIZE // 4)
+    indexing = TiledIndexing(space, 1, WARP_COUNT)
+    indexing.warp_count = 4 * WARP_COUNT
+    return indexing

@@ -24,6 +24,58 @@ def hypot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_to_integer(x: tl.tensor) -> tl.tensor:
+    """Adding 2^23 leaves no fractional bits, so the addition rounds to the nearest even integer."""
+    shift = tl.where(x < 0, -(2.0**23), 2.0**23)
+    return tl.where(tl.abs(x) < 2.0**23, (x + shift) - shift, x)
+
+
+@triton.jit
+def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The second reduction corrects a quotient above 2^24. One above 2^47 may give 0."""
+    for _ in tl.static_range(2):
+        a = tl.fma(-round_to_integer(tl.div_rn(a, b)), b, a)
+    return tl.where(tl.abs(a) > b, 0.0, tl.where(a < 0, a + b, a))
+
+
+# The next three functions are in libdevice, which runs neither in Triton's interpreter nor on every GPU.
+
+
+@triton.jit
+def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Reduces the angle to at most pi/8, from 0 or pi/4, and sums the Taylor series of its arctangent."""
+    is_steep = tl.abs(y) > tl.abs(x)
+    low, high = tl.where(is_steep, tl.abs(x), tl.abs(y)), tl.where(is_steep, tl.abs(y), tl.abs(x))
+    is_diagonal = low > 0.41421356 * high
+    numerator = tl.where(is_diagonal, 0.5 * (low - high), low)
+    denominator = tl.where(is_diagonal, 0.5 * low + 0.5 * high, high)
+    ratio = tl.div_rn(numerator, tl.where(denominator != 0, denominator, 1.0))
+    series = tl.full((), 0.0, tl.float32)
+    for degree in tl.static_range(17, 1, -2):
+        series = (ratio * ratio) * (1.0 / degree - series)
+    angle = (ratio - ratio * series) + tl.where(is_diagonal, 0.7853981633974483, 0.0)
+    angle = tl.where(is_steep, 1.5707963267948966 - angle, angle)
+    angle = tl.where(x.to(tl.int32, bitcast=True) < 0, 3.141592653589793 - angle, angle)
+    return tl.where(y.to(tl.int32, bitcast=True) < 0, -angle, angle)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """The second term corrects for the rounding of 1 + x."""
+    total = 1.0 + x
+    return tl.log(total) + tl.where((total > 0) & (total < 2.0**24), (x - (total - 1.0)) / total, 0.0)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    """Sums the Taylor series where exp(x) - 1 would cancel."""
+    series = tl.full((), 0.0, tl.float32)
+    for degree in tl.static_range(10, 1, -1):
+        series = x * (1.0 / degree) * (1.0 + series)
+    return tl.where(tl.abs(x) < 1, x + x * series, tl.exp(x) - 1.0)
+
+
+@triton.jit
 def sum_rows(values: tl.tensor, LOG2_COLUMNS: tl.constexpr) -> tl.tensor:
     """[rows, 1] pairwise sums. tl.sum's order follows the register layout, which varies with alignment."""
     for _ in tl.static_range(LOG2_COLUMNS):
