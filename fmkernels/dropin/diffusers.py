@@ -8,7 +8,8 @@ pipeline, which may edit or replace them between steps; see `fmkernels.sampling.
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import diffusers
 import numpy as np
@@ -18,11 +19,12 @@ from diffusers.schedulers.scheduling_utils import SchedulerMixin, SchedulerOutpu
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
+from fmkernels._torch_compat import get_version
+from fmkernels.model.writes import call_outside_inference_mode
 from fmkernels.ops import validation
 from fmkernels.paths import LINEAR
 from fmkernels.sampling.flow import Flow
-from fmkernels.sampling.methods.fixed import convert_stages
-from fmkernels.sampling.methods.multistep import generate_exponential_stages
+from fmkernels.sampling.methods.multistep import Scalar, compute_step_weights
 from fmkernels.sampling.runge_kutta import TABLEAUX
 from fmkernels.sampling.stage import Stage
 from fmkernels.sampling.stage_program import StateSpec
@@ -31,8 +33,11 @@ from fmkernels.sampling.state import State
 # If a saved pipeline names this module, diffusers looks up the loadable base class here.
 __all__ = ["FlowMatchEulerDiscreteScheduler", "SchedulerMixin", "UniPCMultistepScheduler"]
 
+type Timestep = Tensor | float
+
 _EULER_ROWS = TABLEAUX["euler"][0].rows
 _PREDICTION_TYPES = {"flow_prediction": "velocity", "epsilon": "noise", "sample": "data"}
+_FLOWS = {name: Flow(LINEAR.reversed(), prediction) for name, prediction in _PREDICTION_TYPES.items()}
 _CHURN_DEFAULTS = {"s_churn": 0.0, "s_tmin": 0.0, "s_tmax": math.inf, "s_noise": 1.0}
 _UNIPC_REQUIRED_CONFIG = {
     "use_flow_sigmas": True,
@@ -44,31 +49,39 @@ _UNIPC_REQUIRED_CONFIG = {
 }
 
 
-def _is_compatible(state: State, sample: Tensor, dtype: torch.dtype) -> bool:
-    """Whether `state` can continue from `sample`, with results in `dtype`."""
-    return (
-        state.spec.dtype is dtype
-        and state.visible.shape == sample.shape
-        and state.visible.device == sample.device
-    )
+def _continue_state(state: State | None, sample: Tensor, dtype: torch.dtype) -> State:
+    """Returns `state`, moved to `sample`. If its shape, device or `dtype` differs, returns a new state."""
+    if state is not None and state.spec.dtype is dtype:
+        if sample is state.visible:
+            return state
+        if state.visible.shape == sample.shape and state.visible.device == sample.device:
+            state.replace_visible(sample)
+            return state
+    return State(sample, StateSpec(dtype), is_editable=True)
 
 
-def _check_step(model_output: Any, sample: Any, index: int, sigma_count: int) -> None:
+def _check_step(model_output: Tensor, sample: Tensor, index: int, sigma_count: int) -> None:
     if not (isinstance(model_output, Tensor) and isinstance(sample, Tensor)):
         raise TypeError(
             "model_output and sample must be tensors; "
             f"got {validation.describe_type(model_output)} and {validation.describe_type(sample)}"
         )
+    if not (model_output.is_floating_point() and sample.is_floating_point()):
+        validation.check_field("model_output", model_output)
+        validation.check_field("sample", sample)
     if not 0 <= index < sigma_count - 1:
         raise IndexError(
             f"step {index} is outside the schedule of {sigma_count - 1} steps; call set_timesteps again"
         )
 
 
-def _add_noise(scheduler: Any, sample: Tensor, noise: Any, timesteps: Any) -> Tensor:
-    """sigma noise + (1 - sigma) sample. diffusers first rounds sigma to the sample's dtype."""
+def _add_noise(
+    scheduler: SchedulerMixin, sample: Tensor, noise: Tensor | None, timesteps: Timestep
+) -> Tensor:
+    """Returns sigma noise + (1 - sigma) sample. diffusers first rounds sigma to the sample's dtype."""
     validation.check_field("sample", sample)
     validation.check_field("noise", noise)
+    assert noise is not None
     timesteps = torch.as_tensor(timesteps).reshape(-1)
     if scheduler.begin_index is None:
         indices = [scheduler.index_for_timestep(t) for t in timesteps.to(scheduler.timesteps.device)]
@@ -88,7 +101,7 @@ def _add_noise(scheduler: Any, sample: Tensor, noise: Any, timesteps: Any) -> Te
     return state.visible
 
 
-def _save_as_base_class(scheduler: Any) -> None:
+def _save_as_base_class(scheduler: SchedulerMixin) -> None:
     """Makes a saved pipeline name diffusers' class, since diffusers imports no other library to load one.
 
     A pipeline reads `__module__` from the instance, and pickle from the class.
@@ -104,8 +117,8 @@ class _FlowSchedulerMixin:
     _state: State | None = None
     _step_index: int
 
-    def index_for_timestep(self, timestep: Any, schedule_timesteps: Any = None) -> int:
-        """Among equal timesteps, the one that `timestep` is a view of, or else the first.
+    def index_for_timestep(self, timestep: Timestep, schedule_timesteps: Tensor | None = None) -> int:
+        """Among equal timesteps, returns the one that `timestep` is a view of, or else the first.
 
         diffusers takes the second, and so skips a step.
         """
@@ -119,7 +132,7 @@ class _FlowSchedulerMixin:
             ] or indices
         return indices[0]
 
-    def stretch_shift_to_terminal(self, t: Any) -> Any:
+    def stretch_shift_to_terminal(self, t: np.ndarray) -> np.ndarray:
         """One step from pure noise cannot be stretched: diffusers divides 0 by 0."""
         return t if abs(1 - t[-1]) < 1e-6 else super().stretch_shift_to_terminal(t)  # type: ignore[misc]
 
@@ -134,22 +147,43 @@ class FlowMatchEulerDiscreteScheduler(_FlowSchedulerMixin, diffusers.FlowMatchEu
     tensor([[2., 2.]])
     """
 
+    # The sigmas that `set_timesteps` placed on a GPU, with their version and values at that time.
+    _host_sigmas: tuple[Tensor | None, int, Sequence[float]] = None, 0, ()
+
     # diffusers inspects the signatures of both methods.
     @functools.wraps(diffusers.FlowMatchEulerDiscreteScheduler.__init__)  # type: ignore[misc]
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: object, **options: object) -> None:
         super().__init__(*args, **options)
         _save_as_base_class(self)
 
     @functools.wraps(diffusers.FlowMatchEulerDiscreteScheduler.set_timesteps)
-    def set_timesteps(self, *args: Any, **options: Any) -> None:
+    def set_timesteps(self, *args: object, **options: object) -> None:
         self._state = None
-        super().set_timesteps(*args, **options)
+        # `_get_sigmas` reads the version counter of the sigmas, which an inference tensor lacks.
+        call_outside_inference_mode(functools.partial(super().set_timesteps, *args, **options))
+        if not (self.sigmas.is_cpu or self.sigmas.is_meta or torch.compiler.is_compiling()):
+            self._host_sigmas = self.sigmas, get_version(self.sigmas), self.sigmas.tolist()
 
-    def scale_noise(self, sample: Tensor, timestep: Any, noise: Any = None) -> Tensor:
+    def _get_sigmas(self) -> Tensor | Sequence[float]:
+        """Returns the sigmas as numbers, unless they were edited on a GPU, where a read synchronizes."""
+        sigmas = self.sigmas
+        if torch.compiler.is_compiling():
+            return sigmas
+        if sigmas.is_cpu:
+            return sigmas.tolist()
+        original, version, values = self._host_sigmas
+        is_unchanged = not sigmas.is_inference() and get_version(sigmas) == version and sigmas is original
+        return values if is_unchanged else sigmas
+
+    def scale_model_input(self, sample: Tensor, *args: object, **options: object) -> Tensor:
+        """Returns `sample`. `BriaPipeline` calls this on every subclass of diffusers' scheduler."""
+        return sample
+
+    def scale_noise(self, sample: Tensor, timestep: Timestep, noise: Tensor | None = None) -> Tensor:
         return _add_noise(self, sample, noise, timestep)
 
     def _get_token_sigmas(self, timesteps: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's sigma, and the schedule's next sigma below it."""
+        """Returns each token's sigma, and the schedule's next sigma below it."""
         if timesteps.ndim != sample.ndim - 1:
             raise ValueError(
                 f"per_token_timesteps must have all of sample's dimensions but the last, "
@@ -161,16 +195,16 @@ class FlowMatchEulerDiscreteScheduler(_FlowSchedulerMixin, diffusers.FlowMatchEu
     def step(
         self,
         model_output: Tensor,
-        timestep: Any,
+        timestep: Timestep,
         sample: Tensor,
         s_churn: float = 0.0,
         s_tmin: float = 0.0,
         s_tmax: float = math.inf,
         s_noise: float = 1.0,
-        generator: Any = None,
+        generator: torch.Generator | list[torch.Generator] | None = None,
         per_token_timesteps: Tensor | None = None,
         return_dict: bool = True,
-    ) -> Any:
+    ) -> FlowMatchEulerDiscreteSchedulerOutput | tuple[Tensor]:
         if s_churn or s_tmin or s_tmax != math.inf or s_noise != 1:
             arguments = zip(_CHURN_DEFAULTS.items(), (s_churn, s_tmin, s_tmax, s_noise))
             names = ", ".join(name for (name, default), value in arguments if value != default)
@@ -181,9 +215,7 @@ class FlowMatchEulerDiscreteScheduler(_FlowSchedulerMixin, diffusers.FlowMatchEu
             raise ValueError("timestep must be one of scheduler.timesteps, not an integer index")
         if self._step_index is None:
             self._init_step_index(timestep)
-        index, sigmas = self._step_index, self.sigmas
-        if sigmas.is_cpu and not torch.compiler.is_compiling():  # Reading a GPU tensor would synchronize.
-            sigmas = sigmas.tolist()
+        index, sigmas = self._step_index, self._get_sigmas()
         _check_step(model_output, sample, index, len(sigmas) if per_token_timesteps is None else index + 2)
         if per_token_timesteps is None:
             sigma, sigma_next = sigmas[index], sigmas[index + 1]
@@ -193,12 +225,7 @@ class FlowMatchEulerDiscreteScheduler(_FlowSchedulerMixin, diffusers.FlowMatchEu
             # diffusers reverses the sign here, and its pipelines negate the model's output to match.
             dt, dtype = sigma - sigma_next, torch.promote_types(model_output.dtype, torch.float32)
 
-        state = self._state
-        if state is None or not _is_compatible(state, sample, dtype):
-            validation.check_field("model_output", model_output)
-            state = State(sample, StateSpec(dtype), is_editable=True)
-        elif sample is not state.visible:
-            state.replace_visible(sample)
+        state = _continue_state(self._state, sample, dtype)
         if self.config.stochastic_sampling:
             state.registers["noise"] = randn_tensor(sample.shape, generator, sample.device, torch.float32)
             alpha_next = 1 - sigma_next
@@ -226,10 +253,15 @@ class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepSched
     tensor([[5.0000, 5.0000]])
     """
 
-    _remaining_stages: list[Stage]  # In reverse order.
+    # The history is in diffusers' own attributes, which a pipeline may read, slice or reset between steps.
+    model_outputs: list[Tensor | None]
+    timestep_list: list[Timestep | None]
+    last_sample: Tensor | None
+    lower_order_nums: int
+    this_order: int
 
     @functools.wraps(diffusers.UniPCMultistepScheduler.__init__)  # type: ignore[misc]
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: object, **options: object) -> None:
         super().__init__(*args, **options)
         for name, required in _UNIPC_REQUIRED_CONFIG.items():
             if bool(self.config[name]) != bool(required):
@@ -241,9 +273,13 @@ class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepSched
         _save_as_base_class(self)
 
     def set_timesteps(
-        self, num_inference_steps: Any = None, device: Any = None, sigmas: Any = None, mu: float | None = None
+        self,
+        num_inference_steps: int | None = None,
+        device: torch.device | str | None = None,
+        sigmas: Sequence[float] | np.ndarray | None = None,
+        mu: float | None = None,
     ) -> None:
-        """As in diffusers, which documents `sigmas` as a list but accepts only an array."""
+        """diffusers documents `sigmas` as a list but accepts only an array. This accepts both."""
         self._state = None
         if sigmas is not None and not isinstance(sigmas, np.ndarray):
             sigmas = np.array([float(sigma) for sigma in sigmas])
@@ -252,40 +288,51 @@ class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepSched
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         return _add_noise(self, original_samples, noise, timesteps)
 
-    def _build_stages(self, first_index: int) -> list[Stage]:
-        config, sigmas = self.config, self.sigmas[first_index:].tolist()
+    def _build_stage(self, index: int, order: int) -> Stage:
+        """Returns the stage that corrects the previous step, and then takes a step of order `order`."""
+        config, sigmas = self.config, self.sigmas.tolist()
         if not 0 <= min(sigmas) <= max(sigmas) <= 1:
             raise ValueError(f"flow sigmas must lie in [0, 1]; got {min(sigmas):g} to {max(sigmas):g}")
-        stages = generate_exponential_stages(
-            sigmas,
-            [(1 - sigma, sigma) for sigma in sigmas],
-            order=config.solver_order,
-            corrected_steps={i for i in range(len(sigmas)) if first_index + i not in self.disable_corrector},
-            lower_order_final=config.lower_order_final,
-            linear_in_h=config.solver_type == "bh1",
-        )
-        return list(
-            convert_stages(stages, Flow(LINEAR.reversed(), _PREDICTION_TYPES[config.prediction_type]), "data")
-        )
+        scales, linear_in_h = [(1 - sigma, sigma) for sigma in sigmas], config.solver_type == "bh1"
 
-    def step(self, model_output: Tensor, timestep: Any, sample: Tensor, return_dict: bool = True) -> Any:
+        def build_terms(start_name: str, step_index: int, step_order: int) -> dict[str, Scalar]:
+            decay, weights = compute_step_weights(
+                scales, step_index, step_order, is_corrector=step_index < index, linear_in_h=linear_in_h
+            )
+            names = ["slope" if i == index else f"model_outputs_{index - i}" for i in weights]
+            return {start_name: decay, **dict(zip(names, weights.values()))}
+
+        is_corrected = index > 0 and index - 1 not in self.disable_corrector and self.last_sample is not None
+        rows = {
+            "_start": build_terms("last_sample", index - 1, self.this_order) if is_corrected else {"x": 1},
+            "last_sample": {"_start": 1},
+            "prediction": {"slope": 1},
+            "x": build_terms("_start", index, order),
+        }
+        conversion = _FLOWS[config.prediction_type].get_conversion_weights(sigmas[index], "data")
+        return Stage.of(math.nan, "x", rows).with_conversion(conversion)
+
+    def step(
+        self, model_output: Tensor, timestep: Timestep, sample: Tensor, return_dict: bool = True
+    ) -> SchedulerOutput | tuple[Tensor]:
         if self.num_inference_steps is None:
             raise ValueError("call set_timesteps before step")
         if self._step_index is None:
             self._init_step_index(timestep)
-        index, state, sigma_count = self._step_index, self._state, len(self.sigmas)
+        index, sigma_count, max_order = self._step_index, self.sigmas.shape[0], self.config.solver_order
         _check_step(model_output, sample, index, sigma_count)
-        if (
-            state is None
-            or index + len(self._remaining_stages) + 1 != sigma_count
-            or not _is_compatible(state, sample, sample.dtype)
-        ):
-            validation.check_field("sample", sample)
-            state = State(sample, StateSpec(sample.dtype), is_editable=True)
-            self._remaining_stages = self._build_stages(index)[::-1]
-        elif sample is not state.visible:
-            state.replace_visible(sample)
-        state.apply(self._remaining_stages[-1], {"model_output": model_output})
-        self._remaining_stages.pop()
-        self._step_index, self._state = index + 1, state if self._remaining_stages else None
+        remaining_count = sigma_count - 1 - index if self.config.lower_order_final else max_order
+        order = min(max_order, self.lower_order_nums + 1, remaining_count)
+
+        stage, state = self._build_stage(index, order), _continue_state(self._state, sample, sample.dtype)
+        history = {f"model_outputs_{age}": x for age, x in enumerate(reversed(self.model_outputs), 1)}
+        history["last_sample"] = self.last_sample
+        state.registers.update(cast("dict[str, Tensor]", history))  # A stage that reads a None raises.
+        state.apply(stage, {"model_output": model_output})
+
+        self.last_sample = state.export_register("last_sample")
+        self.model_outputs[:] = *self.model_outputs[1:], state.export_register("prediction")
+        self.timestep_list[:] = *self.timestep_list[1:], timestep
+        self.this_order, self.lower_order_nums = order, min(self.lower_order_nums + 1, max_order)
+        self._step_index, self._state = index + 1, state if index + 2 < sigma_count else None
         return SchedulerOutput(prev_sample=state.visible) if return_dict else (state.visible,)

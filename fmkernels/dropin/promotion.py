@@ -1,16 +1,17 @@
 """Adapts the ops to the original libraries' semantics: torch's broadcasting and type promotion."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fmkernels.ops import run, validation
+from fmkernels.ops.lazy import LazyNoise
 from fmkernels.paths import Path
 from fmkernels.training.interpolation import build_path_program
 
 
-def broadcast_pair(a: Any, b: Any, names: tuple[str, str]) -> tuple[Tensor, Tensor]:
+def broadcast_pair(a: Tensor, b: Tensor, names: tuple[str, str]) -> tuple[Tensor, Tensor]:
     """Broadcasts two tensors to one shape. `names` are their names in error messages."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         raise TypeError(
@@ -27,8 +28,8 @@ def broadcast_pair(a: Any, b: Any, names: tuple[str, str]) -> tuple[Tensor, Tens
         ) from None
 
 
-def promote_dtype(a: Tensor, b: Tensor, t: Any = None) -> torch.dtype:
-    """The dtype of torch arithmetic on the three. As in torch, a number or 0-dim `t` does not affect it."""
+def promote_dtype(a: Tensor, b: Tensor, t: Tensor | float | None = None) -> torch.dtype:
+    """Returns the dtype of torch arithmetic on `a`, `b` and `t`, which ignores a number or a 0-dim `t`."""
     dtype = a.dtype if a.dtype is b.dtype else torch.promote_types(a.dtype, b.dtype)
     if isinstance(t, Tensor) and t.dtype is not dtype and t.ndim:
         return torch.promote_types(dtype, t.dtype)
@@ -37,13 +38,13 @@ def promote_dtype(a: Tensor, b: Tensor, t: Any = None) -> torch.dtype:
 
 def evaluate_path(
     path: Path,
-    noise: Any,
+    noise: Tensor | LazyNoise,
     data: Tensor,
-    t: Any,
-    z: Any,
+    t: Tensor | float,
+    z: Tensor | LazyNoise | None,
     x_t_dtype: torch.dtype | None,
     velocity_dtype: torch.dtype | None,
-) -> Any:
-    """x_t and the velocity from one pass, each in its dtype. A dtype of None omits that result."""
+) -> Sequence[Tensor]:
+    """Returns x_t and the velocity from one pass, each in its dtype. A dtype of None omits that result."""
     spec, operands = path.lower(noise, data, t, z, None, x_t_dtype is not None, velocity_dtype is not None)
     return run(build_path_program(spec, x_t_dtype, velocity_dtype), operands)

@@ -151,10 +151,13 @@ class State:
             registers[name] = x
         self.visible = x
 
+    def export_register(self, name: str) -> Tensor:
+        """Returns the register `name`, in fp32 or better. The solver will not write this tensor."""
+        self._buffers.pop(name, None)
+        return self.registers[name]
+
     def export_point(self) -> Tensor:
-        """The visible point in fp32 or better. The solver will not write this tensor."""
-        self._buffers.pop(self.visible_name, None)
-        return self.registers[self.visible_name]
+        return self.export_register(self.visible_name)
 
     def set_point(self, x: Tensor) -> None:
         """Replaces the visible point by `x`, which has the compute dtype and which nothing else may write."""

@@ -17,6 +17,7 @@ dropin = pytest.importorskip("fmkernels.dropin.diffusers")
 EULER, UNIPC = "FlowMatchEulerDiscreteScheduler", "UniPCMultistepScheduler"
 FLOW_CONFIG = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
 SIGMAS = np.array([0.95, 0.8, 0.7, 0.4, 0.35, 0.1])
+requires_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="requires a GPU")
 
 
 def make_schedulers(name, config=(), **grid):
@@ -174,6 +175,105 @@ def test_gradients_and_deepcopy_between_steps(name):
     assert_close(denoise(*copy.deepcopy((scheduler, x)), begin=1), denoise(scheduler, x, begin=1))
 
 
+def slice_history(scheduler, x):
+    """ChronoEdit drops the inner frames in this way."""
+    scheduler.model_outputs = [None if m is None else m[:, [0, -1]] for m in scheduler.model_outputs]
+    scheduler.last_sample = scheduler.last_sample[:, [0, -1]]
+    return x[:, [0, -1]]
+
+
+def scale_history(scheduler, x):
+    scheduler.model_outputs[-1].mul_(0.5)
+    scheduler.last_sample.add_(1)
+    return x
+
+
+def reset_history(scheduler, x):
+    scheduler.model_outputs = [None] * len(scheduler.model_outputs)
+    scheduler.last_sample, scheduler.lower_order_nums = None, 0
+    return x
+
+
+def repeat_step(scheduler, x):
+    scheduler._step_index -= 1
+    return x
+
+
+def edit_last_sigma(scheduler, x):
+    """Cosmos 2 ends at its last nonzero sigma in a similar way."""
+    scheduler.sigmas[-1] = 0.5 * scheduler.sigmas[-2]
+    return x
+
+
+def replace_sigmas(scheduler, x):
+    scheduler.sigmas = 0.9 * scheduler.sigmas
+    return x
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", id="gpu", marks=requires_gpu)])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("name", "config", "edit"),
+    [
+        *(
+            (name, {}, edit)
+            for name in (EULER, UNIPC)
+            for edit in (repeat_step, edit_last_sigma, replace_sigmas)
+        ),
+        *(
+            (UNIPC, {"solver_order": n}, edit)
+            for n in (2, 3)
+            for edit in (slice_history, scale_history, reset_history)
+        ),
+    ],
+)
+def test_pipeline_may_edit_the_scheduler_between_steps(device, mode, name, config, edit):
+    initial, results = torch.randn(2, 4, 3, device=device), []
+    with mode():
+        for scheduler in make_schedulers(name, config, sigmas=SIGMAS, device=device):
+            x = initial.clone()
+            for index, t in enumerate(scheduler.timesteps):
+                x = edit(scheduler, x) if index == 4 else x
+                x = scheduler.step(model(x, t), t, x).prev_sample
+            results.append(x)
+    assert_close(*results, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_unipc_history_matches_diffusers_and_is_never_overwritten(order):
+    initial, results = torch.randn(2, 3), []
+    for scheduler in make_schedulers(UNIPC, {"solver_order": order}, sigmas=SIGMAS):
+        x, history = initial, []
+        for t in scheduler.timesteps:
+            x = scheduler.step(model(x, t), t, x).prev_sample
+            lists = list(scheduler.model_outputs), list(scheduler.timestep_list)
+            history.append((*lists, scheduler.last_sample, scheduler.this_order, scheduler.lower_order_nums))
+        results.append(history)
+    assert_close(*results, rtol=1e-4, atol=2e-5)
+
+
+def test_unipc_rejects_a_history_of_another_shape():
+    scheduler, x = make_schedulers(UNIPC)[0], torch.randn(2, 4)
+    scheduler.step(x, scheduler.timesteps[0], x)
+    with pytest.raises(ValueError, match=r"(last_sample|model_outputs).* has shape"):
+        scheduler.step(x[:, :2], scheduler.timesteps[1], x[:, :2])
+
+
+@requires_gpu
+@pytest.mark.parametrize("name", [EULER, UNIPC])
+def test_gpu_step_does_not_synchronize(name):
+    x = torch.randn(2, 3, device="cuda")
+    for sync_debug_mode in ("default", "error"):  # The first solve compiles the kernels.
+        scheduler, baseline = make_schedulers(name, num_inference_steps=5, device="cuda")
+        scheduler.set_begin_index(0)
+        torch.cuda.set_sync_debug_mode(sync_debug_mode)
+        try:
+            actual = denoise(scheduler, x)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert_close(actual, denoise(baseline, x), rtol=1e-4, atol=1e-4)
+
+
 def test_default_sigmas_match_diffusers():
     scheduler, baseline = make_schedulers(EULER, {"shift": 3.0}, num_inference_steps=28)
     assert torch.equal(scheduler.sigmas, baseline.sigmas)
@@ -210,8 +310,9 @@ def test_unipc_accepts_sequence_of_sigmas(container):
 
 
 @pytest.mark.parametrize("name", [EULER, UNIPC])
-def test_config_saved_by_format_version_1_loads(name):
-    directory = Path(__file__).parent / "saved_schedulers" / name
+@pytest.mark.parametrize("saved_format", ["format_1", "format_2"])
+def test_config_saved_by_a_release_loads(saved_format, name):
+    directory = Path(__file__).parent / "saved_schedulers" / saved_format / name
     saved = json.loads((directory / "scheduler_config.json").read_text())
     scheduler = getattr(dropin, name).from_pretrained(directory)
     assert all(scheduler.config[key] == value for key, value in saved.items() if not key.startswith("_"))

@@ -131,6 +131,18 @@ def test_schedule_transformed_model(old, new):
         assert_close(dropin(x.float(), t.float()), original(x, t).float(), rtol=1e-4, atol=1e-4)
 
 
+def test_transformed_model_may_write_its_arguments():
+    def model(x, t):
+        return x.sin() * t
+
+    def writing_model(x, t):
+        return x.sin_() * t.mul_(4) / 4
+
+    x, t = torch.randn(3, 2), torch.tensor(0.3)
+    schedulers = ours.CondOTScheduler(), ours.CosineScheduler()
+    assert_close(*(ours.ScheduleTransformedModel(f, *schedulers)(x, t) for f in (writing_model, model)))
+
+
 def test_transformed_model_gives_the_same_samples_over_the_closed_interval():
     x, options = torch.randn(4, 3), {"step_size": 0.02, "method": "rk4"}
     transformed = ours.ScheduleTransformedModel(model, ours.CondOTScheduler(), ours.CosineScheduler())

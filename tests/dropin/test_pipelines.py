@@ -73,6 +73,35 @@ def build_wan(scheduler):
     return pipe, shapes, (1, 16, 2, 4, 4), {"height": 32, "width": 32, "num_frames": 5}
 
 
+def build_bria(scheduler):
+    """This pipeline calls `scale_model_input` unless the scheduler's type is diffusers' Euler class."""
+    transformer = diffusers.BriaTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=8,
+        axes_dims_rope=(0, 8, 8),
+    )
+    pipe = diffusers.BriaPipeline(transformer, scheduler, build_image_vae(), **omit_text_encoders(""))
+    options = {"height": 8, "width": 8, "guidance_scale": 1.0}
+    return pipe, {"prompt_embeds": (1, 3, 8)}, (1, 16, 16), options
+
+
+def build_chrono_edit(scheduler):
+    """This pipeline slices UniPC's history when it drops the inner frames."""
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "freq_dim": 16, "ffn_dim": 16}
+    transformer = diffusers.ChronoEditTransformer3DModel(in_channels=36, num_layers=1, image_dim=4, **sizes)
+    vae = diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    omitted = {"image_encoder": None, "image_processor": None, **omit_text_encoders("")}
+    pipe = diffusers.ChronoEditPipeline(vae=vae, scheduler=scheduler, transformer=transformer, **omitted)
+    pipe.encode_image = lambda image, device: torch.ones(1, 2, 4)
+    options = {"image": torch.rand(1, 3, 16, 16), "height": 16, "width": 16, "num_frames": 9}
+    options |= {"guidance_scale": 1.0, "enable_temporal_reasoning": True, "num_temporal_reasoning_steps": 3}
+    return pipe, {"prompt_embeds": (1, 3, 8)}, (1, 16, 3, 2, 2), options
+
+
 def generate(build, name, module, dtype=torch.float32, steps=8):
     torch.manual_seed(0)
     config = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3.0}
@@ -97,6 +126,14 @@ def test_outputs_match_diffusers(build, name):
     )
     assert actual_bf16.dtype == baseline_bf16.dtype
     assert (actual_bf16 - expected).norm() < 1.2 * (baseline_bf16 - expected).norm()
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [(build_bria, "FlowMatchEulerDiscreteScheduler"), (build_chrono_edit, "UniPCMultistepScheduler")],
+)
+def test_pipelines_that_use_more_of_the_scheduler_match_diffusers(build, name):
+    assert_close(*(generate(build, name, module) for module in (dropin, diffusers)), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["FlowMatchEulerDiscreteScheduler", "UniPCMultistepScheduler"])

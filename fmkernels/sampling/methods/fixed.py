@@ -66,8 +66,7 @@ def _generate_exponential_stages(flow: Flow, method: str, times: Sequence[float]
         pair = flow.get_differentiable_schedule(t)[:2]
         alpha, beta = [x.to("cpu", torch.float64) if isinstance(x, Tensor) else x for x in pair]
         scales.append((alpha, beta) if is_toward_data else (beta, alpha))
-    corrected_steps = range(len(times) if method == "unipc" else 0)
-    return generate_exponential_stages(times, scales, corrected_steps=corrected_steps, relative_history=True)
+    return generate_exponential_stages(times, scales, is_corrected=method == "unipc")
 
 
 def _generate_stages(flow: Flow, method: MethodSpec, grid: Grid) -> Iterator[Stage]:

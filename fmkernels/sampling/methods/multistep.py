@@ -7,11 +7,15 @@ and a step integrates a polynomial in lambda through the latest predictions of m
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
 
 from fmkernels.ops.scalars import get_math_module
 from fmkernels.sampling.stage import Stage
+
+type Scalar = float | Tensor
+"""A number, or a scalar CPU tensor that requires a gradient."""
 
 
 def generate_adams_bashforth_stages(times: Sequence[float]) -> Iterator[Stage]:
@@ -26,13 +30,17 @@ def generate_adams_bashforth_stages(times: Sequence[float]) -> Iterator[Stage]:
         previous_h = h
 
 
-def _compute_log_ratio(a: Any, s: Any) -> Any:
+def _is_finite_and_nonzero(x: Scalar) -> bool:
+    return bool(-math.inf < x < math.inf and x != 0)
+
+
+def _compute_log_ratio(a: Scalar, s: Scalar) -> Scalar:
     if a > 0 and s > 0:
         return get_math_module(a).log(a / s)
     return math.inf if a >= s else -math.inf
 
 
-def _compute_node_weights(nodes: Sequence[Any], h: Any, linear_in_h: bool) -> list[Any]:
+def _compute_node_weights(nodes: Sequence[Scalar], h: Scalar, linear_in_h: bool) -> list[Scalar]:
     """The weights of m(node) - m(0) in the integral of exp(u - h) m(u/h) over u in [0, h]."""
     moments = [-get_math_module(h).expm1(-h)]
     if len(nodes) == 1:  # Both papers use 1/2 here, which is accurate to the method's order.
@@ -49,66 +57,63 @@ def _compute_node_weights(nodes: Sequence[Any], h: Any, linear_in_h: bool) -> li
     return weights
 
 
-def generate_exponential_stages(
-    times: Sequence[float],
-    scales: Sequence[tuple[Any, Any]],
+def compute_step_weights(
+    scales: Sequence[tuple[Scalar, Scalar]],
+    index: int,
+    order: int,
     *,
-    order: int = 2,
-    corrected_steps: Collection[int] = (),
-    lower_order_final: bool = False,
+    is_corrector: bool = False,
     linear_in_h: bool = False,
-    relative_history: bool = False,
-) -> Iterator[Stage]:
-    """The stages of UniPC. With no `corrected_steps`, order 2 is DPM-Solver++(2M).
-
-    UniPC's corrector repeats a step once the model has been called at its end. All of its terms but the new
-    prediction's are summed one stage earlier, in the register `base`.
+) -> tuple[Scalar, dict[int, Scalar]]:
+    """Returns the weight of x, and the weight of the prediction at each grid index, in step `index` of UniPC.
 
     Args:
-        times: The grid.
-        scales: (a, s) at each time: floats, or scalar CPU tensors that require a gradient.
-        order: The number of predictions that a step uses.
-        corrected_steps: The indices of the steps that the corrector repeats.
-        lower_order_final: Whether to lower the order over the last steps.
+        scales: (a, s) at each time of the grid.
+        index: The step goes from this time to the next.
+        order: The number of predictions up to `index` that the step may use.
+        is_corrector: Whether the step also uses the prediction at its end.
         linear_in_h: Selects UniPC's variant B(h) = h.
-        relative_history: Stores `base` and the latest prediction as offsets from x, so that an edit of x
-            moves them too. Otherwise the corrector discards the edit, as in diffusers. Requires order 2.
     """
-    lambdas = [_compute_log_ratio(a, s) for a, s in scales]
-    step_count = len(times) - 1
-    corrector_terms: dict[str, Any] | None = None
-    origin = {"x": 1} if relative_history else {}
-    for i in range(step_count):
-        (a, s), (a_next, s_next) = scales[i], scales[i + 1]
-        h = lambdas[i + 1] - lambdas[i] if a != a_next or s != s_next else 0.0
-        decay = s_next / s if h != 0 else 1.0
-        step_order = min(order, i + 1, step_count - i if lower_order_final else order)
-        step_order = step_order if 0 < abs(h) < math.inf else 1
+    (a, s), (a_next, s_next) = scales[index], scales[index + 1]
+    start = _compute_log_ratio(a, s)
+    h = _compute_log_ratio(a_next, s_next) - start if a != a_next or s != s_next else 0.0
+    nodes: dict[int, Scalar] = {}
+    for earlier in range(index - order + 1, index) if _is_finite_and_nonzero(h) else ():
         # A prediction made at an endpoint of the path is infinitely far back in lambda, and has no weight.
-        history = [
-            j for j in range(i - step_order + 1, i) if abs(lambdas[j]) < math.inf and lambdas[j] != lambdas[i]
-        ]
-        nodes = [(lambdas[j] - lambdas[i]) / h for j in history]
-        sources = [f"_m{j % (order - 1)}" for j in history]
-        rows: dict[str, dict[str, Any]] = {source: {source[1:]: 1, **origin} for source in sources}
+        if _is_finite_and_nonzero(offset := _compute_log_ratio(*scales[earlier]) - start):
+            nodes[earlier] = offset / h
+    if is_corrector and h != 0:
+        nodes[index + 1] = 1.0
+    node_weights = [a_next * weight for weight in _compute_node_weights([*nodes.values()], h, linear_in_h)]
+    decay = s_next / s if h != 0 else 1.0
+    return decay, {index: a_next - a * decay - sum(node_weights), **dict(zip(nodes, node_weights))}
 
-        rows["_start"] = {"x": 1} if corrector_terms is None else corrector_terms
-        weights = [a_next * weight for weight in _compute_node_weights(nodes, h, linear_in_h)]
-        slope_weight = a_next - a * decay - sum(weights)
-        rows["_predicted"] = {"_start": decay, "slope": slope_weight, **dict(zip(sources, weights))}
+
+def generate_exponential_stages(
+    times: Sequence[float], scales: Sequence[tuple[Scalar, Scalar]], *, is_corrected: bool
+) -> Iterator[Stage]:
+    """Yields the stages of DPM-Solver++(2M) for the (a, s) of each time, or with `is_corrected` of UniPC.
+
+    UniPC's corrector repeats a step once the model has been called at its end. All of its terms but the new
+    prediction's are summed one stage earlier, in the register `base`. That register and `m0`, the latest
+    prediction, hold offsets from x, so that an edit of x moves them too.
+    """
+    start_terms: dict[str, Scalar] = {"x": 1}
+    for index, t in enumerate(times[:-1]):
+        order, sources = min(2, index + 1), {index: "slope", index - 1: "_m0"}
+        decay, weights = compute_step_weights(scales, index, order)
+        rows: dict[str, dict[str, Scalar]] = {"_m0": {"m0": 1, "x": 1}} if index - 1 in weights else {}
+        rows["_start"], start_terms = start_terms, {"x": 1}
+        rows["_predicted"] = {"_start": decay, **{sources[i]: weight for i, weight in weights.items()}}
         rows["x"] = {"_predicted": 1}
-
-        corrector_terms = None
-        if i + 1 < step_count and i in corrected_steps and h != 0:
-            corrected = [a_next * weight for weight in _compute_node_weights([*nodes, 1.0], h, linear_in_h)]
-            corrector_terms = {"base": 1, "slope": corrected[-1]}
-            if relative_history:  # An edit also moves the next slope, so x carries the remaining weight.
-                corrector_terms["x"] = 1 - corrected[-1]
-            rows["base"] = {
-                "_predicted": corrected[-1] if relative_history else 1,
-                "slope": sum(weights) - sum(corrected),
-                **{source: new - old for source, new, old in zip(sources, corrected, weights)},
-            }
-        if order > 1 and i + 1 < step_count:
-            rows[f"m{i % (order - 1)}"] = {"slope": 1, **({"_predicted": -1} if relative_history else {})}
-        yield Stage.of(times[i], "x", rows)
+        if index + 2 < len(times):
+            corrected = (
+                compute_step_weights(scales, index, order, is_corrector=True)[1] if is_corrected else {}
+            )
+            if (next_weight := corrected.get(index + 1)) is not None:
+                changes = {sources[i]: corrected[i] - weight for i, weight in weights.items()}
+                rows["base"] = {"_predicted": next_weight, **changes}
+                # An edit also moves the next slope, so x carries the remaining weight.
+                start_terms = {"base": 1, "slope": next_weight, "x": 1 - next_weight}
+            rows["m0"] = {"slope": 1, "_predicted": -1}
+        yield Stage.of(t, "x", rows)

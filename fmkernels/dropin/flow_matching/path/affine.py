@@ -1,12 +1,14 @@
 """Affine paths: x_t = alpha_t x_1 + sigma_t x_0."""
 
-from typing import Any
-
 from torch import Tensor
 
 from fmkernels.dropin.flow_matching.path.path import ProbPath
 from fmkernels.dropin.flow_matching.path.path_sample import PathSample
-from fmkernels.dropin.flow_matching.path.scheduler.scheduler import CondOTScheduler, get_path
+from fmkernels.dropin.flow_matching.path.scheduler.scheduler import (
+    CondOTScheduler,
+    SchedulerFunction,
+    get_path,
+)
 from fmkernels.dropin.promotion import broadcast_pair, evaluate_path, promote_dtype
 from fmkernels.ops import validation
 from fmkernels.training.conversion import convert
@@ -20,7 +22,7 @@ class AffineProbPath(ProbPath):
     tensor([2.])
     """
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: SchedulerFunction) -> None:
         if not callable(scheduler):
             raise TypeError(f"scheduler must be a Scheduler; got {validation.describe_type(scheduler)}")
         self.scheduler = scheduler

@@ -1,12 +1,10 @@
 """Geodesic paths on a manifold."""
 
-from typing import Any
-
 from torch import Tensor
 
 from fmkernels.dropin.flow_matching.path.path import ProbPath
 from fmkernels.dropin.flow_matching.path.path_sample import PathSample
-from fmkernels.dropin.flow_matching.path.scheduler.scheduler import get_path
+from fmkernels.dropin.flow_matching.path.scheduler.scheduler import SchedulerFunction, get_path
 from fmkernels.dropin.flow_matching.utils.manifolds.manifold import Manifold, check_manifold, get_geometry
 from fmkernels.dropin.promotion import broadcast_pair, promote_dtype
 from fmkernels.manifolds.geodesic import GeodesicPath
@@ -26,7 +24,7 @@ class GeodesicProbPath(ProbPath):
     tensor([[0.8660, 0.5000]])
     """
 
-    def __init__(self, scheduler: Any, manifold: Manifold) -> None:
+    def __init__(self, scheduler: SchedulerFunction, manifold: Manifold) -> None:
         validation.check_callable("scheduler", scheduler)
         check_manifold(manifold)
         self.scheduler, self.manifold = scheduler, manifold

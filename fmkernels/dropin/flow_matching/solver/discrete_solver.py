@@ -1,9 +1,6 @@
 """flow_matching's solver for discrete flows, with its own jump probabilities."""
 
-import bisect
-import itertools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,13 +9,16 @@ from fmkernels.discrete.registered import redraw_tokens
 from fmkernels.discrete.steps import check_source, compute_quantiles, draw_uniform
 from fmkernels.discrete.validation import check_logits, check_tokens
 from fmkernels.dropin.flow_matching.path.mixture import MixtureDiscreteProbPath
-from fmkernels.dropin.flow_matching.solver.ode_solver import make_solver_options
+from fmkernels.dropin.flow_matching.solver.grid import ZERO_TO_ONE, OutputInterpolator, compute_step_times
 from fmkernels.dropin.flow_matching.solver.solver import Solver
 from fmkernels.dropin.flow_matching.utils.categorical_sampler import categorical
+from fmkernels.dropin.flow_matching.utils.model_wrapper import bind_extras
+from fmkernels.model import ModelCall
 from fmkernels.ops import validation
 from fmkernels.sampling.grids import validate_grid
+from fmkernels.sampling.loop import GridRule, run_loop
 
-_ZERO_TO_ONE = torch.tensor([0.0, 1.0], device="cpu")
+type CorrectorStrength = float | Callable[[Tensor], Tensor | float]
 
 
 def _redraw_from_posterior(x: Tensor, posterior: Tensor, quantiles: Tensor) -> Tensor:
@@ -49,9 +49,8 @@ def _step_with_corrector(
     return torch.where(is_jump, torch.where(draw_uniform(x, None) * rate < noise_rate, noise, x_1), x)
 
 
-def _find_nearest_index(times: list[float], t: float) -> int:
-    upper = min(max(bisect.bisect(times, t), 1), len(times) - 1)
-    return upper if times[upper] - t < t - times[upper - 1] else upper - 1
+def _select_nearest(start: Tensor, end: Tensor, fraction: float) -> Tensor:
+    return end if fraction > 0.5 else start
 
 
 class MixtureDiscreteEulerSolver(Solver):
@@ -82,14 +81,9 @@ class MixtureDiscreteEulerSolver(Solver):
         self.model, self.path, self.vocabulary_size = model, path, vocabulary_size
         self.source_distribution_p = source_distribution_p
 
-    def _compute_posterior(self, x: Tensor, t: float, model_extras: dict[str, Any]) -> Tensor:
-        posterior = self.model(x=x.clone(), t=torch.full((len(x),), t, device=x.device), **model_extras)
-        if isinstance(posterior, Tensor) and not posterior.is_floating_point():
-            posterior = posterior.float()
-        check_logits("model's output", posterior, "x", x)
-        return posterior
-
-    def _take_step(self, x: Tensor, posterior: Tensor, t: float, step_size: float, div_free: Any) -> Tensor:
+    def _take_step(
+        self, x: Tensor, posterior: Tensor, t: float, step_size: float, div_free: CorrectorStrength
+    ) -> Tensor:
         time = torch.full((1,), t, device=x.device)
         schedule, strength = self.path.scheduler(t=time), div_free(time) if callable(div_free) else div_free
         increment = step_size * schedule.d_alpha_t
@@ -109,12 +103,12 @@ class MixtureDiscreteEulerSolver(Solver):
         self,
         x_init: Tensor,
         step_size: float | None,
-        div_free: float | Callable[[Any], Any] = 0.0,
+        div_free: CorrectorStrength = 0.0,
         dtype_categorical: torch.dtype = torch.float32,
-        time_grid: Tensor = _ZERO_TO_ONE,
+        time_grid: Tensor = ZERO_TO_ONE,
         return_intermediates: bool = False,
         verbose: bool = False,
-        **model_extras: Any,
+        **model_extras: object,
     ) -> Tensor:
         """Returns the final tokens, or with `return_intermediates` those at the step nearest each grid time.
 
@@ -128,19 +122,24 @@ class MixtureDiscreteEulerSolver(Solver):
         output_times = validate_grid(time_grid, bounded=True)
         if output_times[-1] < output_times[0]:
             raise ValueError(f"time_grid must increase; got {output_times[0]:g} to {output_times[-1]:g}")
-        times = make_solver_options(output_times, step_size, "euler", None, None)["times"]
-        output_indices = [_find_nearest_index(times, t) for t in output_times]
-        x, states = x_init.long(), {0: x_init.long()}
-        steps: Iterable = list(enumerate(itertools.pairwise(times), 1))
-        if verbose:
-            from tqdm.auto import tqdm
+        times = compute_step_times(output_times, step_size)
 
-            steps = tqdm(steps)
-        for index, (t, t_next) in steps:
-            posterior = self._compute_posterior(x, t, model_extras)
-            is_last = index == len(times) - 1
-            x = categorical(posterior) if is_last else self._take_step(x, posterior, t, t_next - t, div_free)
-            del posterior  # Free it before the next model call allocates another.
-            if return_intermediates and index in output_indices:
-                states[index] = x
-        return torch.stack([states[index] for index in output_indices]) if return_intermediates else x
+        def take_step(index: int, x: Tensor, posterior: Tensor, *guidance: object) -> Tensor:
+            if isinstance(posterior, Tensor) and not posterior.is_floating_point():
+                posterior = posterior.float()
+            check_logits("model's output", posterior, "x", x)
+            if index == len(times) - 2:
+                return categorical(posterior)
+            return self._take_step(x, posterior, times[index], times[index + 1] - times[index], div_free)
+
+        x = x_init.long()
+        rule, interpolator = (
+            GridRule(x, times, take_step),
+            OutputInterpolator(x, times, output_times, _select_nearest),
+        )
+        if return_intermediates:
+            rule.observers.append(interpolator.add_state)
+        # The `logits` of an output object are not probabilities, so no attribute is unwrapped.
+        call = ModelCall(bind_extras(self.model, model_extras), x, check_output=None, output_attributes=())
+        x = run_loop(call, rule, progress=verbose)
+        return torch.stack(interpolator.outputs) if return_intermediates else x

@@ -1,21 +1,42 @@
 """flow_matching's ODE solver on a manifold: Runge-Kutta steps in the ambient space, with projections."""
 
-import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fmkernels.dropin.flow_matching.solver.ode_solver import make_solver_options
+from fmkernels.dropin.flow_matching.solver.grid import ZERO_TO_ONE, OutputInterpolator, compute_step_times
 from fmkernels.dropin.flow_matching.solver.solver import Solver
 from fmkernels.dropin.flow_matching.utils.manifolds.manifold import Manifold, check_manifold
+from fmkernels.dropin.flow_matching.utils.model_wrapper import bind_extras
+from fmkernels.model import ModelCall
 from fmkernels.ops import validation
 from fmkernels.ops.operands import to_compute_dtype
-from fmkernels.sampling import Stepper
+from fmkernels.sampling import solver as sampling
 from fmkernels.sampling.grids import validate_grid
+from fmkernels.sampling.loop import run_loop
 
-_ZERO_TO_ONE = torch.tensor([0.0, 1.0], device="cpu")
+
+class _ProjectingSolver(sampling.Solver):
+    """With `projx`, each model input and each step's result is projected. With `proju`, each output is."""
+
+    def __init__(
+        self, x: Tensor, times: list[float], method: str, manifold: Manifold, projx: bool, proju: bool
+    ) -> None:
+        transform = (lambda t, x: manifold.projx(x)) if projx else None
+        super().__init__(x, times=times, method=method, path=None, transform=transform)
+        self._manifold, self._projx, self._proju, self._model_input = manifold, projx, proju, x
+
+    def get_leaves(self) -> list[Tensor]:
+        (leaf,) = self.leaves
+        is_projected = leaf.visible_name == "x" or not self._projx
+        self._model_input = leaf.visible if is_projected else self._manifold.projx(leaf.visible)
+        return [self._model_input]
+
+    def advance(self, outputs: Sequence[Tensor], unconds: Sequence[Tensor] | None) -> None:
+        (output,) = outputs
+        validation.check_field("model_output", output)
+        super().advance([self._manifold.proju(self._model_input, output) if self._proju else output], unconds)
 
 
 class RiemannianODESolver(Solver):
@@ -33,22 +54,6 @@ class RiemannianODESolver(Solver):
         validation.check_callable("velocity_model", velocity_model)
         self.manifold, self.velocity_model = manifold, velocity_model
 
-    def _iterate_states(
-        self, stepper: Stepper, dtype: torch.dtype, projx: bool, proju: bool, model_extras: dict[str, Any]
-    ) -> Iterator[Tensor]:
-        """The state after each step. The model gets its input in `dtype`."""
-        x = stepper.x
-        while not stepper.done:
-            output = self.velocity_model(
-                x=x.to(dtype, copy=True), t=x.new_full((), stepper.t), **model_extras
-            )
-            validation.check_field("model_output", output)
-            is_step_complete = stepper.step(self.manifold.proju(x, output) if proju else output)
-            x = self.manifold.projx(stepper.x) if projx else stepper.x
-            if is_step_complete:
-                stepper.x = x
-                yield x
-
     def sample(
         self,
         x_init: Tensor,
@@ -56,11 +61,11 @@ class RiemannianODESolver(Solver):
         projx: bool = True,
         proju: bool = True,
         method: str = "euler",
-        time_grid: Tensor = _ZERO_TO_ONE,
+        time_grid: Tensor = ZERO_TO_ONE,
         return_intermediates: bool = False,
         verbose: bool = False,
         enable_grad: bool = False,
-        **model_extras: Any,
+        **model_extras: object,
     ) -> Tensor:
         """Integrates from the smallest time of `time_grid` to the largest, which it sorts.
 
@@ -78,26 +83,21 @@ class RiemannianODESolver(Solver):
         validation.check_field("x_init", x_init)
         validation.check_option("method", method, ("euler", "midpoint", "rk4"))
         output_times = validate_grid(torch.as_tensor(time_grid).sort().values, bounded=False)
+        times, model = (
+            compute_step_times(output_times, step_size),
+            bind_extras(self.velocity_model, model_extras),
+        )
         with torch.set_grad_enabled(enable_grad):
-            (previous,) = to_compute_dtype(x_init)
-            options = make_solver_options(output_times, step_size, method, None, None)
-            stepper = Stepper(previous, path=None, **options)
-            states: Any = self._iterate_states(stepper, x_init.dtype, projx, proju, model_extras)
-            if verbose:
-                from tqdm.auto import tqdm
-
-                states = tqdm(states, total=len(stepper.times) - 1)
-            outputs = [previous]
-            for state, (start, end) in zip(states, itertools.pairwise(stepper.times)):
-                while return_intermediates and len(outputs) < len(output_times):
-                    fraction = (output_times[len(outputs)] - start) / (end - start)
-                    if fraction > 1:
-                        break
-                    outputs.append(self._interpolate(previous, state, fraction))
-                previous = state
-            return (torch.stack(outputs) if return_intermediates else previous).to(x_init.dtype)
+            (x,) = to_compute_dtype(x_init)
+            solver = _ProjectingSolver(x, times, method, self.manifold, projx, proju)
+            interpolator = OutputInterpolator(x, times, output_times, self._interpolate)
+            if return_intermediates:
+                solver.observers.append(interpolator.add_state)
+            call = ModelCall(
+                lambda x, t: model(x.to(x_init.dtype), t), x, check_output=None, scalar_time=True
+            )
+            x = run_loop(call, solver, progress=verbose)
+            return (torch.stack(interpolator.outputs) if return_intermediates else x).to(x_init.dtype)
 
     def _interpolate(self, start: Tensor, end: Tensor, fraction: float) -> Tensor:
-        return (
-            end if fraction == 1 else self.manifold.expmap(start, fraction * self.manifold.logmap(start, end))
-        )
+        return self.manifold.expmap(start, fraction * self.manifold.logmap(start, end))

@@ -8,14 +8,14 @@ from fmkernels.ops.operands import align_left
 
 
 def unsqueeze_to_match(source: Tensor, target: Tensor, how: str = "suffix") -> Tensor:
-    """`source` with dimensions of size 1 appended, or prepended for "prefix", up to `target.ndim`."""
+    """Appends dimensions of size 1 to `source`, or prepends them for "prefix", up to `target.ndim`."""
     validation.check_option("how", how, ("suffix", "prefix"))
     new_dims = (None,) * (target.ndim - source.ndim)
     return source[(..., *new_dims)] if how == "suffix" else source[new_dims]
 
 
 def expand_tensor_like(input_tensor: Tensor, expand_to: Tensor) -> Tensor:
-    """A copy of `input_tensor`, [B], expanded to the shape of `expand_to`, [B, ...]."""
+    """Returns a copy of `input_tensor`, [B], expanded to the shape of `expand_to`, [B, ...]."""
     if input_tensor.ndim != 1 or input_tensor.shape != expand_to.shape[:1]:
         raise ValueError(
             f"input_tensor must have one value for each sample of expand_to {list(expand_to.shape)}; "
@@ -27,6 +27,6 @@ def expand_tensor_like(input_tensor: Tensor, expand_to: Tensor) -> Tensor:
 def gradient(
     output: Tensor, x: Tensor, grad_outputs: Tensor | None = None, create_graph: bool = False
 ) -> Tensor:
-    """The vector-Jacobian product of `output` in `x`. `grad_outputs` defaults to ones."""
+    """Returns the vector-Jacobian product of `output` in `x`. `grad_outputs` defaults to ones."""
     grad_outputs = torch.ones_like(output) if grad_outputs is None else grad_outputs
     return torch.autograd.grad(output, x, grad_outputs, create_graph=create_graph)[0]

@@ -2,8 +2,8 @@
 
 import abc
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ class SchedulerOutput:
     d_sigma_t: Tensor
 
 
+type SchedulerFunction = Callable[[Tensor], SchedulerOutput]
+
+
 class Scheduler(abc.ABC):
     """Subclass this for a custom schedule. It runs on the same kernels as the built-in ones."""
 
@@ -29,7 +32,7 @@ class Scheduler(abc.ABC):
 
     @abc.abstractmethod
     def snr_inverse(self, snr: Tensor) -> Tensor:
-        """The t at which alpha_t / sigma_t is `snr`."""
+        """Returns the t at which alpha_t / sigma_t is `snr`."""
 
 
 class ConvexScheduler(Scheduler):
@@ -39,19 +42,18 @@ class ConvexScheduler(Scheduler):
     def kappa_inverse(self, kappa: Tensor) -> Tensor: ...
 
     def snr_inverse(self, snr: Tensor) -> Tensor:
-        return self.kappa_inverse(snr.log().sigmoid())  # snr / (1 + snr), and 1 for an infinite snr.
+        return self.kappa_inverse(snr.log().sigmoid())  # The argument is snr / (1 + snr), or 1 at infinity.
 
 
 class _BuiltinScheduler(Scheduler):
     _path: ScheduledPath
 
     def __call__(self, t: Tensor) -> SchedulerOutput:
-        coefficients: Any = self._path.compute_schedule(t)
-        if isinstance(t, Tensor):
-            coefficients = [x if isinstance(x, Tensor) else torch.full_like(t, x) for x in coefficients]
-            if t.itemsize < 4:
-                coefficients = [x.to(t.dtype) for x in coefficients]
-        return SchedulerOutput(*coefficients)
+        coefficients = self._path.compute_schedule(t)
+        if not isinstance(t, Tensor):
+            return SchedulerOutput(*coefficients)
+        tensors = [x if isinstance(x, Tensor) else torch.full_like(t, x) for x in coefficients]
+        return SchedulerOutput(*([x.to(t.dtype) for x in tensors] if t.itemsize < 4 else tensors))
 
 
 class CondOTScheduler(_BuiltinScheduler, ConvexScheduler):
@@ -116,18 +118,16 @@ class CosineScheduler(_BuiltinScheduler):
 class _UserSchedulerPath(ScheduledPath):
     _arguments = ("scheduler",)
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: SchedulerFunction) -> None:
         self.scheduler = scheduler
 
-    def _schedule(self, progress: Any, one_minus_progress: Any) -> tuple:
+    def _schedule(self, progress: Tensor | float, one_minus_progress: Tensor | float) -> tuple:
         output = self.scheduler(torch.as_tensor(progress))
         return output.alpha_t, output.sigma_t, output.d_alpha_t, output.d_sigma_t
 
 
-def get_path(scheduler: Any) -> ScheduledPath:
-    """The fmkernels path of a scheduler. If a subclass overrides `__call__`, the path calls that."""
-    return (
-        scheduler._path
-        if type(scheduler).__call__ is _BuiltinScheduler.__call__
-        else _UserSchedulerPath(scheduler)
-    )
+def get_path(scheduler: SchedulerFunction) -> ScheduledPath:
+    """Returns the fmkernels path of `scheduler`. If a subclass overrides `__call__`, the path calls that."""
+    if isinstance(scheduler, _BuiltinScheduler) and type(scheduler).__call__ is _BuiltinScheduler.__call__:
+        return scheduler._path
+    return _UserSchedulerPath(scheduler)

@@ -1,7 +1,6 @@
 """The base class of manifolds, and its adapter for those of `fmkernels.manifolds`."""
 
 import abc
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -16,19 +15,19 @@ class Manifold(nn.Module, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        """The point that the geodesic from `x` with initial velocity `u` reaches in unit time."""
+        """Returns the point that the geodesic from `x` with initial velocity `u` reaches in unit time."""
 
     @abc.abstractmethod
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        """The tangent vector at `x` that `expmap` takes to `y`."""
+        """Returns the tangent vector at `x` that `expmap` takes to `y`."""
 
     @abc.abstractmethod
     def projx(self, x: Tensor) -> Tensor:
-        """The point of the manifold that is nearest to `x`."""
+        """Returns the point of the manifold that is nearest to `x`."""
 
     @abc.abstractmethod
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        """The part of `u` that is tangent to the manifold at `x`."""
+        """Returns the part of `u` that is tangent to the manifold at `x`."""
 
 
 class BuiltinManifold(Manifold):
@@ -55,15 +54,15 @@ class Euclidean(BuiltinManifold):
     geometry = manifolds.Euclidean()
 
 
-def get_geometry(manifold: Any) -> manifolds.Manifold | None:
-    """The fmkernels manifold with the same geodesics, or None if a subclass defines its own."""
+def get_geometry(manifold: Manifold) -> manifolds.Manifold | None:
+    """Returns the fmkernels manifold with the same geodesics, or None if a subclass defines its own."""
     is_builtin = all(
         getattr(type(manifold), name) is getattr(BuiltinManifold, name) for name in _METHOD_NAMES
     )
-    return manifold.geometry if is_builtin else None
+    return manifold.geometry if is_builtin and isinstance(manifold, BuiltinManifold) else None
 
 
-def check_manifold(manifold: Any) -> None:
+def check_manifold(manifold: object) -> None:
     if not all(callable(getattr(type(manifold), name, None)) for name in (*_METHOD_NAMES, "projx", "proju")):
         raise TypeError(
             f"manifold must be a Manifold with expmap, logmap, projx and proju; got {type(manifold).__name__}"

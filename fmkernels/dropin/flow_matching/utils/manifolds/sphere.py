@@ -18,7 +18,7 @@ class Sphere(BuiltinManifold):
         return torch.addcmul(u, (x * u).sum(-1, keepdim=True), x, value=-1)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        """The angle between `x` and `y`."""
+        """Returns the angle between `x` and `y`."""
         return torch.linalg.vector_norm(self.geometry.log(x, y), dim=-1, keepdim=keepdim).to(
             promote_dtype(x, y)
         )
