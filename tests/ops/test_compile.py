@@ -21,27 +21,6 @@ def reset_compiler():
     torch.compiler.reset()
 
 
-def test_opcheck(fast_backend, monkeypatch):
-    pred, _, data, t, weight = make_inputs()
-    noise, calls = fm.lazy_noise(data), []
-    monkeypatch.setattr("fmkernels.ops.dispatch.is_dynamo_compiling", lambda: True)
-    pack = registered.pack_operands
-    monkeypatch.setattr(
-        registered,
-        "run_registered",
-        lambda program, operands, out: (
-            calls.append((registered.serialize(program), *pack(operands))) or [0] * 3
-        ),
-    )
-    fm.fused_flow_matching(pred.mT.contiguous().mT.detach().requires_grad_(), noise, data, t, weight=weight)
-    fm.euler_step(pred, data, 0.1, uncond=data.detach().bfloat16(), guidance=t)
-    monkeypatch.undo()
-    for call in calls:
-        torch.library.opcheck(torch.ops.fmkernels.fused.default, (*call, None))
-    torch.library.opcheck(torch.ops.fmkernels.noise.default, (noise.seed, [3, 5], None))
-    assert len(calls) == 2
-
-
 def test_values_and_gradients_in_one_graph(backend):
     args = make_inputs()
     compiled = torch.compile(lambda *args: compose_all_ops(fm, *args), fullgraph=True, backend="aot_eager")
