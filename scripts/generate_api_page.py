@@ -15,7 +15,7 @@ SECTIONS = {
     "[Riemannian flows](manifolds.md)": ("manifolds",),
     "[Discrete flows](discrete.md)": ("discrete",),
     "[Training](training.md)": ("training", "ops"),
-    "[Paths](training.md#paths)": ("paths",),
+    "[Paths](training.md#probability-paths)": ("paths",),
     "[Sampling](sampling.md)": ("sampling",),
     "[Couplings](couplings.md)": ("coupling",),
     "[The exact vector field](field.md)": ("field",),
@@ -49,13 +49,26 @@ def format_entry(name, function, indent=""):
     return textwrap.indent(f"- `{name}{signature}`\\\n  {summary}", indent)
 
 
+def list_public_methods(value):
+    """Yields the methods that document a result, also those inherited from a class that is not public."""
+    if not inspect.isclass(value):
+        return
+    public_classes = [public for _, public in list_public_objects() if inspect.isclass(public)]
+    listed_bases = [base for base in value.__mro__[1:] if base in public_classes]
+    for name, method in inspect.getmembers(value, inspect.isfunction):
+        is_public = (name[0] != "_" and name != "forward") or name == "__call__"
+        is_listed = any(getattr(base, name, None) is method for base in listed_bases)
+        is_ours = method.__module__.startswith("fmkernels.")
+        if is_public and is_ours and not is_listed and "Returns:" in (method.__doc__ or ""):
+            yield name, method
+
+
 def format_public_object(name, value):
-    lines = [format_entry(name, value)]
-    for member_name, member in vars(value).items() if inspect.isclass(value) else ():
-        is_public = (member_name[0] != "_" and member_name != "forward") or member_name == "__call__"
-        if is_public and inspect.isfunction(member) and "Returns:" in (member.__doc__ or ""):
-            lines.append(format_entry(f".{member_name}", member, "  "))
-    return "\n".join(lines)
+    # Every path inherits the same methods, so they are listed once.
+    is_other_path = inspect.isclass(value) and issubclass(value, fm.paths.Path) and value is not fm.LinearPath
+    methods = [] if is_other_path else list_public_methods(value)
+    entries = [format_entry(f".{method_name}", method, "  ") for method_name, method in methods]
+    return "\n".join([format_entry(name, value), *entries])
 
 
 def list_public_objects():

@@ -32,14 +32,18 @@ def get_forced_backend() -> str | None:
 
 @contextlib.contextmanager
 def use_backend(name: str | None) -> Iterator[None]:
-    """A context that forces one backend in this thread.
+    """Forces one backend in this thread.
 
     Args:
         name: `"reference"`, `"cpu"` or `"triton"`. None restores the automatic choice.
 
+    Returns:
+        A context manager, which restores the previous choice on exit.
+
     Raises:
-        ValueError: `name` is not a backend.
-        RuntimeError: an op inside the context has a device, dtype or tensor type that the backend lacks.
+        ValueError: If `name` is not a backend.
+        RuntimeError: If the backend's kernel cannot run the device, dtype, size or tensor type of an op that
+            is called inside the context.
 
     >>> with fm.use_backend("reference"):
     ...     fm.target_velocity(torch.ones(2), torch.full((2,), 5.0), 0.25)

@@ -48,11 +48,15 @@ class Path:
     manifold: Any = None  # Set by `GeodesicPath`.
 
     def reversed(self) -> Self:
-        """Returns the same path with noise at t=1 and data at t=0, as in SD3, FLUX and diffusers."""
+        """Swaps the direction of time, to noise at t=1 as in SD3, FLUX and diffusers. Every path has this.
+
+        Returns:
+            A new path.
+        """
         return self._replace(is_reversed=not self.is_reversed)
 
     def schedule(self, t: Any) -> Schedule:
-        """Evaluates the coefficients in x_t = alpha data + beta noise.
+        """Evaluates the coefficients in x_t = alpha data + beta noise. Every affine path has this.
 
         Args:
             t: A float or a tensor of any shape, in [0, 1].
@@ -144,7 +148,11 @@ class ScheduledPath(Path):
     schedule_type: type[Schedule] = Schedule
 
     def blurred(self, sigma: float) -> Self:
-        """Returns the same path plus `sigma` z at every t, as in torchcfm. Ops then require `z=`."""
+        """Adds `sigma` z to x_t at every t, as torchcfm does. Every affine path has this.
+
+        Returns:
+            A new path, with which ops require `z=`.
+        """
         if self.needs_z:
             raise ValueError(f"{self} already has a term in z, so it cannot be blurred")
         return self._replace(blur=validation.validate_number("sigma", sigma, 0), needs_z=True)

@@ -78,4 +78,9 @@ def test_each_public_docstring_has_an_example_and_describes_each_parameter(name,
         assert [
             x for x in inspect.signature(public).parameters if not re.search(rf"\b{x}\b", arguments)
         ] == []
-        assert inspect.isclass(public) or re.search("Returns:|Yields:|context", public.__doc__)
+        assert inspect.isclass(public) or re.search(r"^ *(Returns|Yields):\n +\S", public.__doc__, re.M)
+
+
+def test_api_page_lists_the_methods_of_paths():
+    page = generate_api_page.render_page()
+    assert [page.count(f"`.{name}(") for name in ("reversed", "blurred", "schedule")] == [1, 1, 1]
