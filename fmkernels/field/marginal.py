@@ -11,6 +11,8 @@ from fmkernels.field.posterior import compute_posterior
 from fmkernels.field.precision import FLOAT32_TOLERANCE, FLOAT64_TOLERANCE
 from fmkernels.formula import Program, field, formula, program, propagate_nan, store
 from fmkernels.ops import run, validation
+from fmkernels.ops.operands import to_saveable
+from fmkernels.ops.routing import needs_gradient
 from fmkernels.ops.validation import validate_number
 from fmkernels.paths import LINEAR, AffinePath, Path, Schedule
 from fmkernels.paths.base import UnitSchedule, is_endpoint, validate_affine_path
@@ -86,6 +88,8 @@ def _evaluate_mixture(
     path, data_std = validate_affine_path(path), validate_number("data_std", data_std, 0)
     _check_arguments(x, data, t)
     x, data, t = to_full_tensor(x), to_full_tensor(data), to_full_tensor(t)
+    if needs_gradient([x, data, t]) or isinstance(path, AffinePath):
+        x, data, t = to_saveable(x), to_saveable(data), to_saveable(t)
     if is_endpoint(t):
         _check_endpoint(path.schedule(t), t, data_std, for_density)
     if isinstance(t, Tensor):

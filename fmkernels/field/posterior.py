@@ -15,6 +15,7 @@ from fmkernels.field import cpu, mixture
 from fmkernels.field.precision import FLOAT32_TOLERANCE, estimate_logit_scale, is_resolved
 from fmkernels.ops.centering import estimate_center
 from fmkernels.ops.library import register_op
+from fmkernels.ops.routing import needs_gradient
 from fmkernels.ops.tracing import get_readable_values, needs_dispatcher
 
 # Up to this dimension, a center for each row costs little more than a shared one.
@@ -90,8 +91,7 @@ def compute_posterior(
     if is_functorch_active() or is_forward_ad_active():
         return mixture.compute_posterior(*inputs, _select_centers(*inputs))
     forward: Callable = _forward_op if needs_dispatcher(*inputs) else _compute_forward
-    requires_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    if not requires_grad or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if not needs_gradient(inputs) or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return forward(*inputs, tolerance, for_density)
     with torch.no_grad():
         outputs = forward(*inputs, tolerance, for_density)

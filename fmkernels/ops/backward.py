@@ -82,13 +82,8 @@ class BackwardPass:
         self.other_names = [name for name in saved if name not in self.tensor_names]
         self.get_tensors = make_item_getter([*map(names.index, self.tensor_names)])
         self.get_others = make_item_getter([*map(names.index, self.other_names)])
-        # A seed is saved as a tensor, so that autograd detects a write to it. An inference tensor cannot
-        # be saved, and cannot be written outside inference mode either.
-        self.noise_names = [
-            name
-            for name in saved
-            if isinstance(operands[name], LazyNoise) and not operands[name].seed.is_inference()
-        ]
+        # A seed is saved as a tensor, so that autograd detects a write to it.
+        self.noise_names = [name for name in saved if isinstance(operands[name], LazyNoise)]
         self.noise_positions = [*map(names.index, self.noise_names)]
 
     def save_for_backward(self, ctx: Any, values: list) -> None:

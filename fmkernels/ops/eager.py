@@ -9,6 +9,7 @@ from torch import Tensor
 from fmkernels.formula import Program
 from fmkernels.ops import routing, validation
 from fmkernels.ops.autograd import DifferentiablePlan
+from fmkernels.ops.operands import is_unsaveable, to_saveable
 from fmkernels.ops.plan import Plan
 from fmkernels.ops.results import Operands, Outputs
 from fmkernels.ops.tracing import is_addressable
@@ -51,6 +52,10 @@ def _add_conversion(program: Program, names: list[str], device: torch.device, ru
     return convert_and_run
 
 
+def _add_inference_copy(program: Program, run: Callable) -> NamedRunner:
+    return lambda operands, out: run(program, {name: to_saveable(x) for name, x in operands.items()}, out)
+
+
 def prepare_runner(program: Program, operands: Operands, out: Outputs, run: Callable) -> Runner:
     """Validates the operands, and returns a function that serves any others with the same signature."""
     shape_reference = validation.check_operands(program, operands)
@@ -59,13 +64,16 @@ def prepare_runner(program: Program, operands: Operands, out: Outputs, run: Call
             validation.check_out(output, shape_reference)
     values, device = [*(operands[name] for name in program.roles), *out], shape_reference.device
     backend = routing.select_program_backend(program, operands, shape_reference, out)
-    if backend == "reference" or not all(map(is_addressable, values)):
+    needs_gradient = routing.needs_gradient(values)
+    if needs_gradient and any(is_unsaveable(operands[name]) for name in program.roles):
+        runner = _add_inference_copy(program, run)
+    elif backend == "reference" or not all(map(is_addressable, values)):
         runner = _add_output_copy(lambda operands, out: routing.run_with_torch_ops(program, operands, out))
     elif names := [
         name for name, x in zip(program.roles, values) if routing.to_kernel_operand(x, device) is not x
     ]:
         runner = _add_conversion(program, names, device, run)
-    elif not (torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)):
+    elif not needs_gradient:
         return Plan(program, operands, shape_reference, out, backend).launch
     elif not out:
         return DifferentiablePlan(program, operands, shape_reference, backend, run).launch

@@ -1,6 +1,6 @@
 """Conversions of operands for code that computes with torch ops."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,30 @@ from fmkernels.ops.lazy import LazyNoise
 def align_left(value: Tensor, like: Any) -> Tensor:
     """With axes added on the right, so that it broadcasts from the left."""
     return value.reshape(value.shape + (1,) * (like.ndim - value.ndim))
+
+
+def is_unsaveable(value: object) -> bool:
+    """Whether `value` is an inference tensor, or has one as its seed, and autograd may try to save it."""
+    tensor = value.seed if isinstance(value, LazyNoise) else value
+    return (
+        isinstance(tensor, Tensor)
+        and not torch.compiler.is_compiling()
+        and tensor.is_inference()
+        and torch.is_grad_enabled()
+        and not torch.is_inference_mode_enabled()
+    )
+
+
+def to_saveable[Value](value: Value) -> Value:
+    """Returns `value`, or a normal copy of an inference tensor, such as the latents of a frozen encoder.
+
+    Autograd refuses to save an inference tensor, since it cannot detect a later write to one.
+    """
+    if not is_unsaveable(value):
+        return value
+    if isinstance(value, LazyNoise):
+        return cast(Value, LazyNoise(value.seed.clone(), value.shape))
+    return cast(Value, cast(Tensor, value).clone())
 
 
 def to_compute_dtype(*fields: Tensor | LazyNoise) -> list[Tensor]:

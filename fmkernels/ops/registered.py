@@ -23,6 +23,7 @@ from fmkernels.ops import routing, validation
 from fmkernels.ops.backward import BackwardPass
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.library import register_op
+from fmkernels.ops.operands import to_saveable
 from fmkernels.ops.plan import Plan
 from fmkernels.ops.plan_cache import find_plan, store_plan
 from fmkernels.ops.results import Operands, Outputs, allocate_results
@@ -110,6 +111,8 @@ def _decompose_run(
     backend: str | None,
     revision: str = "",
 ) -> Any:
+    if routing.needs_gradient(tensors):
+        tensors = [*map(to_saveable, tensors)]
     program, operands = _unpack_arguments(serialized_program, names, tensors, noise_shape)
     shape_reference = validation.check_operands(program, operands)
     with backends.use_backend(backend):

@@ -1,5 +1,6 @@
 """Which operands the kernels can read, and the plain PyTorch route for the others."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -28,6 +29,10 @@ def select_program_backend(
     )
     is_empty = any(size == 0 for size in shape_reference.shape)
     return "reference" if is_empty or _torch_compat.is_transform_active() else backend
+
+
+def needs_gradient(values: Iterable[object]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
 
 
 def to_kernel_operand(value: Any, device: torch.device) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fmkernels._torch_compat import is_forward_ad_active, is_functorch_active
 from fmkernels.ops import validation
-from fmkernels.ops.operands import align_left, to_compute_dtype
+from fmkernels.ops.operands import align_left, to_compute_dtype, to_saveable
 from fmkernels.paths.base import Path, ScheduledPath
 from fmkernels.paths.masking import replace_masked_times, to_mask_tensor
 from fmkernels.paths.spec import LoweredPath, PathSpec
@@ -19,7 +19,7 @@ _ENDPOINT_OFFSET = 2.0**-24
 
 def evaluate_with_derivative(function: Callable[[Tensor], Any], t: Tensor) -> Any:
     """function(t), and its Jacobian-vector product with a tangent of ones."""
-    t = t.contiguous()
+    t = to_saveable(t).contiguous()
     if torch.compiler.is_compiling() or is_functorch_active():
         return torch.func.jvp(function, (t,), (torch.ones_like(t),))
     if torch.is_inference_mode_enabled():  # There, torch 2.11 silently returns derivatives of zero.
@@ -128,14 +128,14 @@ class CurvePath(Path):
         self.check_z(z, noise)
         named_inputs = {"noise": noise, "data": data} if z is None else {"noise": noise, "data": data, "z": z}
         check_path_inputs(named_inputs, time)
-        inputs = to_compute_dtype(*named_inputs.values())
+        inputs = to_compute_dtype(*map(to_saveable, named_inputs.values()))
         if mask is not None:
             # gamma may mix elements, so a masked value changes only where it would give a NaN gradient.
             is_selected = to_mask_tensor(mask, data)
             inputs = [torch.where(is_selected | x.isfinite(), x, 0) for x in inputs]
             interior_time = time.detach().clamp(_ENDPOINT_OFFSET, 1 - _ENDPOINT_OFFSET)
             time = replace_masked_times(time, mask, data, interior_time)
-        time = align_left(time, data).to(inputs[0].dtype)
+        time = align_left(to_saveable(time), data).to(inputs[0].dtype)
         operands = {"data": data, "t": t}
         if needs_velocity:
             operands["x_t"], operands["velocity"] = evaluate_with_derivative(

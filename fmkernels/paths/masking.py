@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fmkernels.ops import validation
-from fmkernels.ops.operands import align_left
+from fmkernels.ops.operands import align_left, to_saveable
 
 
 def to_mask_tensor(mask: Any, like: Any) -> Tensor:
@@ -24,7 +24,7 @@ def to_mask_tensor(mask: Any, like: Any) -> Tensor:
     validation.check_alignment("mask", mask.shape, "data", like.shape)
     if mask.ndim and mask.device != like.device:
         raise ValueError(f"mask is on device {mask.device}, but data is on {like.device}")
-    return align_left(mask.to(like.device), like)
+    return align_left(to_saveable(mask).to(like.device), like)
 
 
 def replace_masked_times(t: Tensor, mask: Any, like: Any, replacement: Tensor | float) -> Tensor:

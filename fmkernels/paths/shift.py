@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fmkernels.ops import validation
+from fmkernels.ops.operands import to_saveable
 from fmkernels.ops.scalars import get_math_module
 from fmkernels.paths.base import Path, check_path
 
@@ -32,7 +33,7 @@ def shift_time(t: Any, shift: Tensor | float, path: Path | None) -> Any:
         raise ValueError("shift needs path=, which determines whether the noise is at t=0 or t=1")
     check_path(path)
     validation.check_time_type("t", t)
-    progress, noise_level = path.compute_progress(t)
+    progress, noise_level = path.compute_progress(to_saveable(t))
     if not isinstance(shift, Tensor):
         scaled_level = noise_level * validation.validate_number("shift", shift, 0, strict=True)
     else:

@@ -3,19 +3,15 @@
 import math
 from collections.abc import Callable
 
-from fmkernels.formula import Expr, hypot, minimum
+from fmkernels.formula import Expr, hypot, maximum, minimum
 from fmkernels.ops.scalars import nan_if_negative, reciprocal
 
 type Factors = list[Expr]
 """A penalty as a product. Only the last factor depends on the residual, and the others join the weights."""
 
 
-def _maximum(a: Expr, b: Expr | float) -> Expr:
-    return -minimum(-a, -b)
-
-
 def _build_huber(residual: Expr, delta: Expr) -> Factors:
-    clamped = _maximum(minimum(residual, delta), -delta)
+    clamped = maximum(minimum(residual, delta), -delta)
     return [1 + nan_if_negative(delta), clamped * (residual - 0.5 * clamped)]
 
 
@@ -36,5 +32,5 @@ PENALTIES_WITH_DELTA = ("huber", "pseudo_huber")
 NOISE_LEVEL_WEIGHTINGS: dict[str, Callable[[Expr], Expr]] = {
     "sigma_sqrt": lambda level: reciprocal(level * level),
     "cosmap": lambda level: (2 / math.pi) / (1 - 2 * level * (1 - level)),
-    "jit": lambda level: 1 / _maximum(level * level, 0.05**2),
+    "jit": lambda level: 1 / maximum(level * level, 0.05**2),
 }
