@@ -36,8 +36,12 @@ def _concatenate_kwargs(model_kwargs: Kwargs, uncond_kwargs: Kwargs, uncond_inde
     doubled = dict(model_kwargs)
     for key, uncond in uncond_kwargs.items():
         cond = model_kwargs.get(key)
-        are_tensors = isinstance(cond, Tensor) and isinstance(uncond, Tensor)
-        if not (are_tensors and cond.ndim and cond.shape == uncond.shape):
+        if not (
+            isinstance(cond, Tensor)
+            and isinstance(uncond, Tensor)
+            and cond.ndim
+            and cond.shape == uncond.shape
+        ):
             raise ValueError(
                 f"a doubled batch concatenates model_kwargs[{key!r}] and uncond_kwargs[{key!r}], "
                 "so they must be tensors of one shape, with a batch dimension"
@@ -185,7 +189,7 @@ class ModelCall:
 
     def _copy_outputs(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Copies the first prediction of two. The second call may overwrite it, as in CUDA graphs."""
-        copies = self._output_copies if self._can_reuse_copies else [None] * len(outputs)
+        copies: list[Any] = self._output_copies if self._can_reuse_copies else [None] * len(outputs)
         for index in range(len(outputs)):
             output, copy = outputs[index], copies[index]
             if (
@@ -200,7 +204,7 @@ class ModelCall:
 
     def _evaluate_doubled(
         self, inputs: Sequence[Tensor], times: Times, uncond_index: int
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The batch is doubled even where guidance is off, since the model's conditioning is doubled."""
         inputs = [torch.cat([leaf, leaf]) for leaf in inputs]
         times = [torch.cat([t, t]) if isinstance(t, Tensor) and t.ndim else t for t in times]

@@ -1,6 +1,6 @@
 """A state that is one tensor, or a flat tuple, list or dict of tensors. Each tensor is a leaf."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -40,7 +40,7 @@ class Structure:
         self._name, self._output_attributes = name, output_attributes
         self.is_dict = not isinstance(x, Tensor) and isinstance(x, Mapping)
         self.is_tensor = not self.is_dict and not isinstance(x, (tuple, list))
-        self.keys: list[Any] = [None] if self.is_tensor else list(x if self.is_dict else range(len(x)))
+        self.keys: list[Hashable] = [None] if self.is_tensor else list(x if self.is_dict else range(len(x)))
         self._container = dict if self.is_dict else type(x)
         self._accepted_types: Any = (dict, Mapping) if self.is_dict else (tuple, list)
         if not self.keys:
@@ -59,7 +59,7 @@ class Structure:
         container = self._container
         return container(leaves) if container is tuple or container is list else container(*leaves)
 
-    def _match_leaves(self, value: Any) -> Sequence[Any] | None:
+    def _match_leaves(self, value: State) -> Sequence[Any] | None:
         if self.is_tensor:
             return [value]
         if not isinstance(value, self._accepted_types) or len(value) != len(self.keys):
@@ -69,8 +69,8 @@ class Structure:
         leaves = [value[key] for key in self.keys if key in value]
         return leaves if len(leaves) == len(self.keys) else None
 
-    def flatten(self, name: str, value: Any) -> Sequence[Any]:
-        """The leaves of `value`, which must have this structure."""
+    def flatten(self, name: str, value: State) -> Sequence[Any]:
+        """Returns the leaves of `value`, which must have this structure."""
         leaves = self._match_leaves(value)
         if leaves is not None:
             return leaves
@@ -83,8 +83,8 @@ class Structure:
         problems += [f"{name}[{key!r}] is unexpected" for key in keys if key not in self.keys]
         raise ValueError(f"{expected}: {', '.join(problems)}")
 
-    def flatten_output(self, name: str, output: Any) -> Sequence[Any]:
-        """The leaves of a model's output, which may be wrapped as `unwrap_output` describes."""
+    def flatten_output(self, name: str, output: object) -> Sequence[Tensor]:
+        """Returns the leaves of a model's output, which may be wrapped as `unwrap_output` describes."""
         if self.is_tensor and isinstance(output, Tensor):
             return (output,)
         leaves = self._match_leaves(output)
@@ -93,8 +93,8 @@ class Structure:
         unwrapped = unwrap_output(output, self._output_attributes)
         return self.flatten(name, unwrapped if self._match_leaves(unwrapped) is not None else output)
 
-    def broadcast(self, name: str, option: Any) -> Sequence[Any]:
-        """An option for each leaf, from one for all or from a container. A dict may omit keys."""
+    def broadcast(self, name: str, option: State) -> Sequence[Any]:
+        """Returns an option for each leaf, from one for all or from a container. A dict may omit keys."""
         if self.is_tensor or not isinstance(option, (Mapping, tuple, list)):
             return [option] * len(self.keys)
         if self.is_dict and isinstance(option, Mapping):
@@ -102,7 +102,7 @@ class Structure:
         return self.flatten(name, option)
 
     def get_manifolds(self, manifold: Any) -> Sequence[Any]:
-        """The manifold of each leaf, from a path's: None, one manifold, or a container of them."""
+        """Returns the manifold of each leaf from `path.manifold`: None, a manifold, or a container."""
         if not isinstance(manifold, (Mapping, tuple, list)):
             return [manifold] * len(self.keys)
         if self.is_tensor:
@@ -110,7 +110,7 @@ class Structure:
         return self.flatten("path.manifold", manifold)
 
 
-def check_leaf(name: str, value: Any, expected_name: str, expected: Tensor) -> None:
+def check_leaf(name: str, value: Tensor, expected_name: str, expected: Tensor) -> None:
     """Checks that `value` is a floating-point tensor of the shape and device of `expected`."""
     validation.check_field(name, value)
     if value.shape != expected.shape:

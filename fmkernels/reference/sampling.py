@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from fmkernels.ops.noise import lazy_noise
 from fmkernels.paths import LINEAR, Path
 from fmkernels.reference.operands import align_coefficient, align_time, to_compute_dtype
 from fmkernels.reference.schedules import compute_schedule
+from fmkernels.sampling.stochastic.coefficients import NoiseLevel
 
 
 def sde_step(
@@ -23,8 +23,8 @@ def sde_step(
     t: Tensor | float,
     t_next: Tensor | float,
     *,
-    eta: float | Callable[[Any], Any] | None = None,
-    diffusion: float | Callable[[Any], Any] | None = None,
+    eta: NoiseLevel | None = None,
+    diffusion: NoiseLevel | None = None,
     path: Path = LINEAR,
     noise: Tensor | LazyNoise | None = None,
     generator: torch.Generator | None = None,

@@ -26,7 +26,7 @@ def euler_step(
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """x + dt v in one pass, where v is `velocity`, or uncond + guidance (velocity - uncond).
+    """Computes x + dt v in one pass, where v is `velocity`, or uncond + guidance (velocity - uncond).
 
     Args:
         x: The state, of any shape.
@@ -41,16 +41,16 @@ def euler_step(
         The next state, with x's shape.
 
     Raises:
-        TypeError: an argument has the wrong type or dtype.
-        ValueError: shapes or devices differ, only one of `uncond` and `guidance` is given, or `out` partly
-            overlaps an input.
+        TypeError: If an argument has the wrong type or dtype.
+        ValueError: If shapes or devices differ, only one of `uncond` and `guidance` is given, or `out`
+            partly overlaps an input.
 
     >>> fm.euler_step(torch.zeros(2), torch.ones(2), 0.5, uncond=torch.zeros(2), guidance=3.0)
     tensor([1.5000, 1.5000])
     """
     is_guided = uncond is not None
     if is_guided is (guidance is None):
-        raise ValueError("uncond and guidance require each other; give both or neither")
+        raise ValueError("uncond and guidance require each other; pass both or neither")
     if is_guided:
         operands = {"x": x, "velocity": velocity, "dt": dt, "uncond": uncond, "guidance": guidance}
     else:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +13,14 @@ from fmkernels.paths.base import PREDICTIONS
 from fmkernels.paths.conversion import compute_conversion_weights
 from fmkernels.sampling.grids import specialize_number
 from fmkernels.sampling.methods.time_warp import TimeWarp
+from fmkernels.sampling.stage import Weight
 
 _FP32_SPACING_BELOW_ONE = 2.0**-24
 _FLOAT64_MIN_ENDPOINT_DISTANCE = 2.0**-40
 
 
 class Flow:
-    """With `path=None`, the model is the right-hand side of an arbitrary ODE.
+    """The path and the prediction type of a solve. With `path=None`, the model defines an arbitrary ODE.
 
     With a `device`, a learnable path keeps its gradient.
     """
@@ -62,7 +62,7 @@ class Flow:
         return schedule
 
     def get_differentiable_schedule(self, t: float) -> Schedule:
-        """Scalar tensors if the path has parameters that require a gradient, and otherwise floats."""
+        """Returns scalar tensors if a parameter of the path requires a gradient, and otherwise floats."""
         if not self.is_learnable:
             return self.get_schedule(t)
         path = self._get_path()
@@ -80,7 +80,7 @@ class Flow:
         return (end < start) == self.is_reversed
 
     def round_time(self, t: float) -> float:
-        """The time that the model receives, wherever its rounding is large relative to 1 - t."""
+        """Returns the time that the model receives, wherever its rounding is large relative to 1 - t."""
         if t < 0.5 or self.time_dtype is torch.float64:
             return t
         return round(t / _FP32_SPACING_BELOW_ONE) * _FP32_SPACING_BELOW_ONE
@@ -116,8 +116,8 @@ class Flow:
         p, q = [self._estimate_warp_exponent(t, t in unusable_endpoints) for t in (0.0, 1.0)]
         return None if p == q == 1 else TimeWarp(p, q)
 
-    def get_conversion_weights(self, t: float, to: str) -> tuple[Any, Any] | None:
-        """The weights of the output and of x that give the prediction `to`; None if the output is that."""
+    def get_conversion_weights(self, t: float, to: str) -> tuple[Weight, Weight] | None:
+        """Returns the weights of the output and of x in the prediction `to`; None if it is the output."""
         if "velocity" in (self.prediction, to) and self.is_singular(t):
             raise ValueError(
                 f"the velocity is undefined at t={t:g} for {self.path!r}; "

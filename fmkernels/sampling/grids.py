@@ -75,7 +75,7 @@ def specialize_number[Value](value: Value) -> Value:
         return value
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-    return guard_scalar(value)
+    return guard_scalar(value)  # type: ignore[arg-type, return-value]
 
 
 def make_uniform_grid(steps: int, start: float, end: float) -> list[float]:
@@ -106,14 +106,14 @@ def resolve_times_toward_data(steps: int | None, times: Times | None, path: Path
 
 
 def clamp_time(t: float) -> float:
-    """`t`, or the endpoint of [0, 1] that it misses by a rounding error."""
+    """Returns `t`, or the endpoint of [0, 1] that it misses by a rounding error."""
     if -TIME_TOLERANCE <= t < 0:
         return 0.0
     return 1.0 if 1 - 1e-15 < t <= 1 + TIME_TOLERANCE else t
 
 
-def validate_grid(times: Times | None, bounded: bool) -> list[float]:
-    """The caller's times as floats. A `bounded` grid must lie in [0, 1]."""
+def validate_grid(times: object, bounded: bool) -> list[float]:
+    """Returns the caller's times as floats. A `bounded` grid must lie in [0, 1]."""
     if isinstance(times, Tensor) and times.requires_grad and torch.is_grad_enabled():
         raise ValueError("times must not require a gradient: a solve is differentiable in x and the model")
     values = times.tolist() if hasattr(times, "tolist") else times

@@ -81,7 +81,7 @@ class Leaf(State):
             inputs = self.guidance.compute_operands(x, self.guidance_scale, output, uncond)
             guidance = self.guidance.spec
         if self.noise_sampler is not None:
-            self.registers["noise"] = self.noise_sampler(x)
+            self.registers["noise"] = self.noise_sampler(x)  # type: ignore[assignment]  # Lazy noise is a field too.
         point_name = self.compute_point(stage, inputs, guidance)
         if self.log_densities is not None:
             # The rounded states are scored, so that `sde_step` gives the same values for the trajectory.

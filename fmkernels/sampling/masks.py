@@ -1,16 +1,17 @@
 """Elements that the solver does not integrate: frozen ones, and those that inpainting knows."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmkernels.model.structure import Structure
+from fmkernels.model.structure import State, Structure
 from fmkernels.ops import validation
 from fmkernels.ops.operands import align_left
 from fmkernels.sampling.flow import Flow
+from fmkernels.sampling.stage import Weight
 
 _NOISE_END_TOLERANCE = 1.001e-3
 """A solve that starts this near the noise end, as the grids of diffusers may, starts from pure noise."""
@@ -35,19 +36,17 @@ class Inpaint:
     tensor([[7., 1.]])
     """
 
-    data: Any
-    mask: Any
+    data: State
+    mask: State
 
 
-def split_inpaint(inpaint: Any, structure: Structure) -> list[Inpaint | None]:
-    """The `Inpaint` of each leaf."""
-    if inpaint is None:
-        return [None] * len(structure.keys)
+def split_inpaint(inpaint: Inpaint, structure: Structure) -> list[Inpaint | None]:
+    """Returns the `Inpaint` of each leaf, or None for a leaf that lacks data or a mask."""
     if not isinstance(inpaint, Inpaint):
         raise TypeError(f"inpaint must be an Inpaint; got {validation.describe_type(inpaint)}")
     if structure.is_tensor:
         return [inpaint]
-    if not isinstance(inpaint.data, (dict, tuple, list)):
+    if not isinstance(inpaint.data, (Mapping, tuple, list)):
         raise TypeError(
             f"inpaint.data must be a container like x; got {validation.describe_type(inpaint.data)}"
         )
@@ -72,14 +71,14 @@ class InpaintSchedule:
                 f"inpaint requires an initial x that contains noise; times starts at t={start:g}"
             )
 
-    def get_weights(self, t: float) -> dict[str, Any]:
+    def get_weights(self, t: float) -> dict[str, Weight]:
         schedule = self._flow.get_differentiable_schedule(t)
         start_weight = schedule.beta / self._start_beta
         data_weight = schedule.alpha - start_weight * self._start_alpha
         return {"inpaint_data_weight": data_weight, "inpaint_start_weight": start_weight}
 
 
-def check_mask(name: str, mask: Any, x_name: str, x: Tensor) -> None:
+def check_mask(name: str, mask: Tensor, x_name: str, x: Tensor) -> None:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         raise TypeError(f"{name} must be a boolean tensor; got {validation.describe_type(mask)}")
     validation.check_alignment(name, mask.shape, x_name, x.shape)
@@ -88,7 +87,7 @@ def check_mask(name: str, mask: Any, x_name: str, x: Tensor) -> None:
 
 
 def count_unmasked(x: Tensor, masks: list[Tensor]) -> Tensor | int:
-    """The number of elements in each sample of `x` that no mask selects: an int, [1] or [B]."""
+    """Returns the number of elements in each sample of `x` that no mask selects: an int, [1] or [B]."""
     element_count = math.prod(x.shape[1:])
     if not masks:
         return element_count

@@ -3,20 +3,20 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any, overload
+from typing import overload
 
 from fmkernels.sampling.grids import specialize_number
-from fmkernels.sampling.stage import Stage
+from fmkernels.sampling.stage import Stage, Terms
 
 
 def _to_fraction(value: float | Fraction) -> Fraction:
-    """The simplest fraction that rounds to `value`, so that terms such as 3 (1/3) - 1 cancel exactly."""
+    """Returns the simplest fraction that rounds to `value`, so that 3 (1/3) - 1 cancels exactly."""
     simplified = Fraction(value).limit_denominator(10**6)
     return simplified if float(simplified) == value else Fraction(value)
 
 
 def _eliminate_slopes(rows: list[list[Fraction]]) -> list[dict[int, Fraction]]:
-    """For each row, the weights of p_i - x, by i, that replace every slope but the row's last."""
+    """Returns for each row the weights of p_i - x, by i, that replace every slope but the row's last."""
     slopes: list[dict[int, Fraction]] = []  # h k_j, in terms of p_i - x.
     differences = []
     for index, row in enumerate(rows):
@@ -30,14 +30,14 @@ def _eliminate_slopes(rows: list[list[Fraction]]) -> list[dict[int, Fraction]]:
     return differences
 
 
-def _make_rows(target: str, differences: dict[str, Fraction], slope_weight: float) -> dict[str, Any]:
-    """target = x + the weighted differences + the slope, in a form that keeps a constant state exact."""
+def _make_rows(target: str, differences: dict[str, Fraction], slope_weight: float) -> dict[str, Terms]:
+    """Returns the rows of target = x + differences + slope, in a form that keeps a constant state exact."""
     terms = {
         name: weight for name, weight in {"x": 1 - sum(differences.values()), **differences}.items() if weight
     }
     if len(terms) <= 2 and all(abs(weight) in (Fraction(1, 2), 1, 2) for weight in terms.values()):
         return {target: {**terms, "slope": slope_weight}}
-    rows: dict[str, Any] = {f"_{name}": {name: 1, "x": -1} for name in differences}
+    rows: dict[str, Terms] = {f"_{name}": {name: 1, "x": -1} for name in differences}
     rows["_step"] = {**{f"_{name}": weight for name, weight in differences.items()}, "slope": slope_weight}
     return {**rows, target: {"x": 1, "_step": 1}}
 

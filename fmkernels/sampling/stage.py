@@ -19,7 +19,15 @@ stage. These names are reserved:
 import math
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from torch import Tensor
+
+type Weight = float | Tensor
+"""A number, or a tensor that is aligned from the left."""
+
+type Terms = Mapping[str, Weight | Fraction]
+"""The weight of each source in a row."""
 
 type Rows = tuple[tuple[str, tuple[tuple[str, str], ...]], ...]
 """Targets, each with its (source, weight) terms. A weight is a coefficient's name or a float literal.
@@ -37,22 +45,22 @@ class Stage(NamedTuple):
     t: float  # The time of the model call.
     input_name: str  # The register that the model is called on.
     rows: Rows
-    weights: dict[str, Any]  # Numbers or left-aligned tensors, by coefficient name.
+    weights: dict[str, Weight]  # The keys are the names of coefficients in `rows`.
     t_next: float = math.nan  # The time of the point that the rows compute.
     t_guidance: float | None = None  # The time at which guidance is evaluated, if it is not `t`.
 
     @staticmethod
-    def of(t: float, input_name: str, rows: Mapping[str, Mapping[str, Any]]) -> "Stage":
+    def of(t: float, input_name: str, rows: Mapping[str, Terms]) -> "Stage":
         """Builds a stage from {target: {source: weight}}.
 
         An int or Fraction weight is a constant of the kernel. Any other is passed at run time.
         """
-        weights: dict[str, Any] = {}
+        weights: dict[str, Weight] = {}
         named_rows = []
         for target, terms in rows.items():
             named_terms: list[tuple[str, str]] = []
             for source, weight in terms.items():
-                if type(weight) is int or type(weight) is Fraction:
+                if type(weight) is int or isinstance(weight, Fraction):
                     named_terms.append((source, str(float(weight))))
                 else:
                     weights[name := f"w{len(weights)}"] = weight
@@ -63,8 +71,8 @@ class Stage(NamedTuple):
     def with_times(self, t: float, t_next: float, t_guidance: float | None = None) -> "Stage":
         return Stage(t, self.input_name, self.rows, self.weights, t_next, t_guidance)
 
-    def with_conversion(self, weights: tuple[Any, Any] | None) -> "Stage":
-        """This stage with slope = weights[0] output + weights[1] input. None leaves slope = output."""
+    def with_conversion(self, weights: tuple[Weight, Weight] | None) -> "Stage":
+        """Returns this stage with slope = weights[0] output + weights[1] input. None changes nothing."""
         if weights is None:
             return self
         rows = (("slope", (("output", "output_weight"), (self.input_name, "input_weight"))), *self.rows)

@@ -1,6 +1,6 @@
 """Fuses a stage with guidance, masks and rounding into one program, which is one pass over memory."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -28,7 +28,7 @@ _X, _VISIBLE, _INPAINT_MASK = field("x"), field("visible"), mask("inpaint_mask")
 class StateSpec(NamedTuple):
     """The constants of a state that select its programs."""
 
-    dtype: torch.dtype  # Of the model's input.
+    dtype: torch.dtype  # The model receives its input in this dtype.
     frozen: bool = False
     inpainted: bool = False
     keep_point: bool = False  # Whether the next stage converts its output, and so reads `point` in fp32.
@@ -40,7 +40,7 @@ class StageProgram(NamedTuple):
     program: Program
     read: tuple[str, ...]  # The registers that it reads, other than x.
     written: tuple[str, ...]
-    point_name: str  # Empty if the stage computes no point.
+    point_name: str  # It is empty if the stage computes no point.
     norm_count: int
     result_names: tuple[str, ...]  # The register of each result, or an empty string if it has none.
 
@@ -55,7 +55,7 @@ def _zero_masked(value: Expr, spec: StateSpec) -> Expr:
 
 
 def _build_residual(dtype: torch.dtype) -> Expr:
-    """x - visible where the fp32 x rounds to the 16-bit `visible`, and 0 where `visible` was edited.
+    """Returns x - visible where the fp32 x rounds to the 16-bit `visible`, and 0 where `visible` was edited.
 
     Formulas have no cast. Scaled by the ratio of the two epsilons, the residual vanishes in an fp32 addition
     exactly where it vanishes in a 16-bit one. The threshold covers the subnormal range of fp16.
@@ -71,21 +71,23 @@ def build_residual_program(dtype: torch.dtype) -> Program:
     return program(store(_build_residual(dtype), _X), name="state_residual")
 
 
+def _parse_weight(weight: str) -> Expr | float:
+    return coefficient(weight) if weight.isidentifier() else float(weight)
+
+
 def _evaluate_rows(rows: Rows, guidance: GuidanceSpec | None, x: Expr) -> tuple[dict[str, Expr], list[str]]:
-    """The value of each target, and the registers other than x that the rows read."""
+    """Returns the value of each target, and the registers other than x that the rows read."""
     output = MODEL_OUTPUT if guidance is None else guidance.build_output()
     sources = {"x": x, "output": output, "slope": output}
     targets: dict[str, Expr] = {}
     read: list[str] = []
     for target, terms in rows:
-        value: Any = 0.0
-        for source, weight in terms:
+        for source, _ in terms:
             if source not in sources:
                 sources[source] = field(source)
                 read.append(source)
-            value = (
-                value + (coefficient(weight) if weight.isidentifier() else float(weight)) * sources[source]
-            )
+        products = [_parse_weight(weight) * sources[source] for source, weight in terms]
+        value = sum(products[1:], products[0])
         if target == "slope" or target.startswith("_"):
             sources[target] = value
         targets[target] = value
@@ -138,7 +140,7 @@ def build_stage_program(
 
 @formula
 def build_log_density_program(rows: Rows, guidance: GuidanceSpec | None, spec: StateSpec) -> Program:
-    """The mean log-density of each sample's unmasked elements, for a stage of `generate_sde_stages`."""
+    """Computes the mean log-density of each sample's unmasked elements, for a stage of an SDE."""
     mean = _evaluate_rows(rows, guidance, _X)[0]["_mean"]
     log_density = _zero_masked(build_log_density(_zero_masked(field("x_next") - mean, spec)), spec)
     total = reduce_sum(log_density, per_sample=True, divisor=coefficient("unmasked_count"))

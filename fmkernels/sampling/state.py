@@ -8,8 +8,8 @@
 - A model owns its output, which is valid only until its next call. The solver keeps only copies.
 """
 
-import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
@@ -39,7 +39,7 @@ class State:
         self.visible, self.visible_name = x, "x"
         self.spec, self.is_editable = spec, is_editable
         self.compute_dtype = torch.promote_types(spec.dtype, torch.float32)
-        self.constants: dict[str, Tensor | float] = {}
+        self.constants: dict[str, Any] = {}
         self.squared_norms: Sequence[Tensor] = []
         self._buffers: dict[str, Tensor] = {}  # Private tensors, by the register that may reuse each.
         self._grad_fn: Node | None = None  # The autograd node of `visible` when it was computed.
@@ -73,7 +73,7 @@ class State:
         fused = build_stage_program(stage.rows, guidance, self.spec, False)
         launch = bind_program(fused.program, ["x", *inputs, *stage.weights, *self.constants, *fused.read])
         if is_inference_mode_enabled():
-            return fused, functools.partial(call_outside_inference_mode, launch)
+            return fused, lambda values: call_outside_inference_mode(launch, values)
         return fused, launch
 
     def _apply_in_any_mode(self, stage: Stage, inputs: Operands, guidance: GuidanceSpec | None) -> str:
@@ -166,7 +166,7 @@ class State:
         self._grad_fn = None if is_compiling() else self.visible.grad_fn
 
     def round_point(self, x: Tensor) -> Tensor:
-        """`x` in the model's dtype."""
+        """Returns `x` in the model's dtype."""
         return x.to(self.spec.dtype)
 
     def swap_registers(self, first: str, second: str) -> None:

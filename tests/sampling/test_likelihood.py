@@ -208,3 +208,11 @@ def test_model_may_modify_its_arguments():
 def test_bad_input(error, message, options):
     with pytest.raises(error, match=message):
         fm.log_likelihood(**{"model": sine_model, "x": torch.ones(2, 3), "steps": 2, **options})
+
+
+@torch.inference_mode()
+def test_conditioning_may_be_an_inference_tensor():
+    x, options = torch.zeros(1, 1), {"model_kwargs": {"gain": torch.full((1, 1), 2.0)}}
+    assert fm.divergence(lambda x, t, gain: gain * x, x, 0.5, **options).item() == 2
+    actual = fm.log_likelihood(lambda x, t, gain: gain * x, x, steps=2, **options)
+    assert actual.item() == pytest.approx(-2.9189, abs=1e-4)

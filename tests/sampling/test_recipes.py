@@ -81,7 +81,7 @@ def test_flow_grpo(recipes):
         assert_close(*(torch.autograd.grad(loss, gain) for loss in (actual, expected)))
 
 
-@pytest.mark.parametrize("diffusion", [0.5, lambda t: 1 - t, lambda t: math.cos(math.pi / 2 * t)])
+@pytest.mark.parametrize("diffusion", [None, 0.5, lambda t: 1 - t, lambda t: math.cos(math.pi / 2 * t)])
 @pytest.mark.parametrize("is_cosine", [False, True])
 def test_sit_sde(recipes, diffusion, is_cosine):
     x = torch.randn(2, 6)
@@ -91,6 +91,8 @@ def test_sit_sde(recipes, diffusion, is_cosine):
     )
     for (t, t_next), noise in zip(itertools.pairwise([*torch.linspace(0, 0.96, 20).tolist(), 1]), step_noise):
         velocity, w = sine_model(x, make_time(x, t)), diffusion(t) if callable(diffusion) else diffusion
+        if diffusion is None:
+            w = math.cos(math.pi / 2 * t) if is_cosine else 1 - t
         if is_cosine:
             score = 2 / math.pi * math.tan(math.pi / 2 * t) * velocity - x
         else:
@@ -99,9 +101,17 @@ def test_sit_sde(recipes, diffusion, is_cosine):
     assert_close(actual, x, atol=2e-5, rtol=0)
 
 
-def test_real_time_chunking(recipes):
-    (x, previous), weights = torch.randn(2, 2, 8, 3), torch.linspace(1, 0, 8)[:, None]
-    actual = recipes.sample_chunk(mixing_model, x, previous, weights)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_real_time_chunking(recipes, mode, is_reversed):
+    def policy(x, t, gain):
+        return -gain * mixing_model(x, 1 - t) if is_reversed else gain * mixing_model(x, t)
+
+    with mode():
+        (x, previous), weights = torch.randn(2, 2, 8, 3), torch.linspace(1, 0, 8)[:, None]
+        path = recipes.NOISE_AT_ONE if is_reversed else fm.LinearPath()
+        actual = recipes.sample_chunk(policy, x, previous, weights, path=path, gain=torch.ones(3))
+    x = x.clone()
     for t in [index / 10 for index in range(10)]:
         time = make_time(x, t)
         actions, pullback = torch.func.vjp(lambda x, t=t, time=time: x + (1 - t) * mixing_model(x, time), x)

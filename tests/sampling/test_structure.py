@@ -152,3 +152,12 @@ def test_replacing_entry_edits_state():
 def test_error_names_leaf(error, message, options):
     with pytest.raises(error, match=message):
         fm.sample(**{"model": lambda x, t: x, "x": make_state(), "steps": 2, **options})
+
+
+@pytest.mark.parametrize("data_keys", ["a", "ab"])
+@pytest.mark.parametrize("mask_keys", ["a", "ab"])
+def test_inpaint_exempts_a_tensor_that_lacks_data_or_a_mask(data_keys, mask_keys):
+    data, mask = dict.fromkeys(data_keys, torch.full((1,), 7.0)), dict.fromkeys(mask_keys, torch.tensor(True))
+    x = dict.fromkeys("ab", torch.ones(1))
+    actual = fm.sample(lambda x, t: x, x, steps=1, inpaint=fm.Inpaint(data, mask))
+    assert actual["a"] == 7 and actual["b"] == (7 if data_keys == mask_keys == "ab" else 2)

@@ -89,7 +89,7 @@ class Guidance:
             check_between("interval[1]", self.interval[1], self.interval[0], 1)
 
     def get_scale(self, t: float) -> float | Tensor | None:
-        """The scale at t, or None where the guided output is c and no later step depends on u."""
+        """Returns the scale at t, or None where the guided output is c and no later step depends on u."""
         interval, scale = self.interval, self.scale
         if (
             interval is not None
@@ -105,7 +105,7 @@ class Guidance:
         return scale if isinstance(scale, Tensor) or scale != 1 else None
 
     def find_discontinuities(self, start: float, end: float) -> list[float]:
-        """The bounds of `interval`, and the jumps of a scale function that a scan of the range finds."""
+        """Returns the bounds of `interval`, and the jumps of a scale function that a scan finds."""
         discontinuities = list(self.interval or ())
         if not callable(self.scale):
             return discontinuities

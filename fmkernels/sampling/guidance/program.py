@@ -1,6 +1,6 @@
 """Guidance as formulas: passes that sum per-sample statistics, then an expression that a stage fuses."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from fmkernels.formula import (
     where,
 )
 from fmkernels.ops import run
+from fmkernels.ops.results import Operand
 from fmkernels.sampling.grids import specialize_number
 from fmkernels.sampling.guidance.options import Guidance
 from fmkernels.sampling.masks import count_unmasked
@@ -102,7 +103,7 @@ def _build_mean_program(spec: GuidanceSpec) -> Program:
 
 @formula
 def _build_deviation_program(spec: GuidanceSpec) -> Program:
-    """A second pass, since E[v^2] - E[v]^2 cancels where the mean is large."""
+    """Sums the deviations in a second pass, since E[v^2] - E[v]^2 cancels where the mean is large."""
     count = coefficient("count")
     c = spec.zero_frozen(spec.build_cond() - coefficient("c_sum") / count)
     v = spec.zero_frozen(spec.build_unrescaled_output() - coefficient("v_sum") / count)
@@ -123,7 +124,7 @@ class GuidanceState:
             rescaled=is_rescaled,
             masked=self.has_statistics and frozen is not None,
         )
-        self._constants: dict[str, Any] = {"frozen": frozen} if self.spec.masked else {}
+        self._constants: dict[str, Operand] = {"frozen": frozen} if self.spec.masked else {}
         if apg is not None:
             self._constants.update(eta=apg.eta, max_norm=apg.max_norm, momentum=apg.momentum)
         if is_rescaled:
@@ -132,9 +133,11 @@ class GuidanceState:
             self._constants.update(rescale=guidance.rescale, count=count, squared_tolerance=tolerance**2)
         self._difference: Tensor | None = None
 
-    def compute_operands(self, x: Tensor, scale: Any, output: Any, uncond: Any) -> dict[str, Any]:
-        """The inputs of `GuidanceSpec.build_output`. `x` gives only the shape and the layout."""
-        operands = {"model_output": output, "uncond_output": uncond, "guidance": scale}
+    def compute_operands(
+        self, x: Tensor, scale: Tensor | float, output: Tensor, uncond: Tensor
+    ) -> dict[str, Operand]:
+        """Returns the inputs of `GuidanceSpec.build_output`. `x` gives only the shape and the layout."""
+        operands: dict[str, Operand] = {"model_output": output, "uncond_output": uncond, "guidance": scale}
         if not self.has_statistics:
             return operands
         spec, apg = self.spec, self.options.apg

@@ -13,7 +13,12 @@ from fmkernels.ops.scalars import get_math_module
 from fmkernels.paths import LINEAR, CurvePath, Path, check_path
 from fmkernels.paths.base import ScheduledPath
 from fmkernels.sampling.flow import Flow
-from fmkernels.sampling.likelihood.trace import check_points, compute_output_and_divergence, draw_probes
+from fmkernels.sampling.likelihood.trace import (
+    bind_differentiated_model,
+    check_points,
+    compute_output_and_divergence,
+    draw_probes,
+)
 from fmkernels.sampling.loop import run_loop
 from fmkernels.sampling.methods.grid import Grid, resolve_grid
 from fmkernels.sampling.methods.spec import validate_method
@@ -128,21 +133,21 @@ def log_likelihood(
     """Computes the log-density of data by solving the flow from data to noise, along with its divergence.
 
     Args:
-        model: maps x [B, ...] and t [B] to a `prediction` with the shape of x.
+        model: Maps x [B, ...] and t [B] to a `prediction` with the shape of x.
         x: [B, ...] data.
-        model_kwargs: keyword arguments for `model`.
-        steps, times, path, prediction, rtol, atol: as in `sample`. `times` runs from data to noise.
-        method: as in `sample`. The default is "rk4" if `steps` or `times` is given, and otherwise "dopri5".
-        source: maps [B, ...] noise to [B] log-densities. The default is the distribution of the path at
+        model_kwargs: Keyword arguments for `model`.
+        steps, times, path, prediction, rtol, atol: As in `sample`. `times` runs from data to noise.
+        method: As in `sample`. The default is "rk4" if `steps` or `times` is given, and otherwise "dopri5".
+        source: Maps [B, ...] noise to [B] log-densities. The default is the distribution of the path at
             its noise end, N(0, beta^2 I), which is the standard normal for the linear path.
-        exact, probes, generator: as in `divergence`. The probes are drawn once for the whole solve.
-        differentiable: whether to record the solve for autograd.
+        exact, probes, generator: As in `divergence`. The probes are drawn once for the whole solve.
+        differentiable: Whether to record the solve for autograd.
 
     Returns:
         [B] log-densities in nats, in fp32, or in float64 if x is float64.
 
     Raises:
-        ValueError: if a sample has more than 64 elements and neither `exact` nor `probes` is given; if one
+        ValueError: If a sample has more than 64 elements and neither `exact` nor `probes` is given; if one
             sample's output depends on another sample; if `times` runs toward the data; or if `source` is
             omitted and the solve does not end at Gaussian noise.
 
@@ -150,7 +155,7 @@ def log_likelihood(
     tensor([-1.9189])
     """
     check_points(x)
-    call = ModelCall(model, x, model_kwargs)
+    call = bind_differentiated_model(model, x, model_kwargs)
     check_path(path)
     if path.manifold is not None or not isinstance(path, (ScheduledPath, CurvePath)):
         raise ValueError(f"path must be a path in Euclidean space; got {path!r}")

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fmkernels._torch_compat import compute_vjp
 from fmkernels.model import Model, ModelCall, to_batch_times
+from fmkernels.model.call import validate_kwargs
+from fmkernels.model.writes import copy_tensor
 from fmkernels.ops import validation
+from fmkernels.ops.tracing import can_read_values
 
 MAX_DEFAULT_EXACT_SIZE = 64
 """Above this many elements per sample, the caller must choose between the exact trace and an estimate."""
@@ -48,6 +50,23 @@ def draw_probes(
     return (2 * bits - 1).to(x.device)
 
 
+def bind_differentiated_model(
+    model: Model, x: Tensor, model_kwargs: Mapping[str, object] | None, *, scalar_time: bool = False
+) -> ModelCall:
+    """Binds `model_kwargs`, with a copy of each inference tensor, which autograd could not save."""
+    kwargs = validate_kwargs("model_kwargs", model_kwargs)
+    for key, value in kwargs.items():
+        if isinstance(value, Tensor) and value.is_inference():
+            kwargs[key] = copy_tensor(value, value.dtype)
+    return ModelCall(model, x, kwargs, scalar_time=scalar_time)
+
+
+def _compute_vjp(output: Tensor, x: Tensor, cotangent: Tensor, create_graph: bool = False) -> Tensor:
+    return torch.autograd.grad(
+        output, x, cotangent, retain_graph=True, create_graph=create_graph, materialize_grads=True
+    )[0]
+
+
 def _check_independent_samples(output: Tensor, x: Tensor) -> None:
     """Raises if backpropagating from a subset of the batch gives a gradient to a sample outside it.
 
@@ -55,12 +74,7 @@ def _check_independent_samples(output: Tensor, x: Tensor) -> None:
     pair of samples. In a large batch one bit is used, which separates about half of all pairs.
     """
     batch_size = len(x)
-    if (
-        batch_size < 2
-        or not x.numel()
-        or x.is_meta
-        or (x.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
+    if batch_size < 2 or not x.numel() or not can_read_values(x, allow_synchronization=True):
         return
     options: dict = {"generator": torch.Generator(x.device).manual_seed(0), "device": x.device}
     permutation = torch.randperm(batch_size, **options).view(-1, *[1] * (x.ndim - 1))
@@ -69,7 +83,7 @@ def _check_independent_samples(output: Tensor, x: Tensor) -> None:
     for bit in range(bit_count):
         is_bit_set = (permutation & (1 << bit)).bool()
         for is_outside in (is_bit_set, ~is_bit_set):
-            gradient = compute_vjp(output, x, cotangent.masked_fill(is_outside, 0))
+            gradient = _compute_vjp(output, x, cotangent.masked_fill(is_outside, 0))
             leaked = gradient * is_outside
             if leaked.any() and _get_largest_finite(leaked) > _DEPENDENCE_THRESHOLD * _get_largest_finite(
                 gradient
@@ -90,13 +104,13 @@ def _compute_trace(output: Tensor, x: Tensor, probes: Tensor | None, create_grap
     trace = x.new_zeros(shape[0], dtype=dtype)
     if probes is not None:
         for probe in probes:
-            products = compute_vjp(output, x, probe.to(output.dtype), create_graph) * probe
+            products = _compute_vjp(output, x, probe.to(output.dtype), create_graph) * probe
             trace = trace + products.reshape(shape[0], math.prod(shape[1:])).sum(1, dtype=dtype)
         return trace / len(probes)
     for element in itertools.product([slice(None)], *map(range, shape[1:])):
         cotangent = torch.zeros_like(output)
         cotangent[element].fill_(1)
-        trace = trace + compute_vjp(output, x, cotangent, create_graph)[element]
+        trace = trace + _compute_vjp(output, x, cotangent, create_graph)[element]
     return trace
 
 
@@ -141,22 +155,22 @@ def divergence(
     """Computes the trace of the Jacobian of `model(x, t)` with respect to x, for each sample.
 
     Args:
-        model: maps x [B, ...] and t [B] to a tensor with the shape of x.
+        model: Maps x [B, ...] and t [B] to a tensor with the shape of x.
         x: [B, ...] points.
-        t: a time in [0, 1], or a tensor of times aligned from the left.
-        model_kwargs: keyword arguments for `model`.
+        t: A time in [0, 1], or a tensor of times aligned from the left.
+        model_kwargs: Keyword arguments for `model`.
         exact: True computes the exact trace, with one backward pass per element of a sample. That is the
             default for up to 64 elements. False is the same as `probes=1`.
-        probes: selects Hutchinson's unbiased estimator, the mean of z^T J z over this many Rademacher
+        probes: Selects Hutchinson's unbiased estimator, the mean of z^T J z over this many Rademacher
             vectors z. It takes one backward pass per vector.
-        generator: the source of the Rademacher vectors.
-        differentiable: whether to record the result for autograd.
+        generator: The source of the Rademacher vectors.
+        differentiable: Whether to record the result for autograd.
 
     Returns:
         [B] divergences in fp32, or in float64 if x is float64.
 
     Raises:
-        ValueError: if a sample has more than 64 elements and neither `exact` nor `probes` is given; if the
+        ValueError: If a sample has more than 64 elements and neither `exact` nor `probes` is given; if the
             output depends on x but has no gradient; or if the exact trace is requested and one sample's
             output depends on another sample, as with BatchNorm in training mode.
 
@@ -164,7 +178,7 @@ def divergence(
     tensor([6.])
     """
     check_points(x)
-    call, t = ModelCall(model, x, model_kwargs), to_batch_times("t", t, x)
+    call, t = bind_differentiated_model(model, x, model_kwargs), to_batch_times("t", t, x)
     validation.check_alignment("t", t.shape, "x", x.shape)
     validation.check_time_range("t", t)
     t = t.to(x.device).expand(len(x), *t.shape[1:])

@@ -49,7 +49,7 @@ _SEGMENT_MARGIN = 1e-6
 
 
 def _make_slope_terms(weights: Sequence[float], current_index: int = -1) -> dict[str, float]:
-    """The terms weights[i] k_i. The slope at `current_index` is not yet in a register."""
+    """Returns the terms weights[i] k_i. The slope at `current_index` is not yet in a register."""
     return {"slope" if i == current_index else f"k{i}": weight for i, weight in enumerate(weights) if weight}
 
 
@@ -76,7 +76,7 @@ _TRIAL_STAGES = [
 
 
 def _compute_dense_weights(u: float) -> list[float]:
-    """The quartic that matches a step's endpoints, their slopes and its midpoint, at the fraction u."""
+    """Evaluates the quartic that matches a step's endpoints, slopes and midpoint at the fraction u."""
     end, first_slope, last_slope = u * u * (3 - 2 * u), u * (1 - u) ** 2, -u * u * (1 - u)
     midpoint = 16 * (u * (1 - u)) ** 2
     weights = [

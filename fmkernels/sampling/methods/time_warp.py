@@ -20,5 +20,5 @@ class TimeWarp(NamedTuple):
         return (t if self.q == 1 else 1 - (1 - t) ** (1 / self.q)) ** (1 / self.p)
 
     def compute_derivative(self, t: float) -> float:
-        """dt/du at the time t."""
+        """Returns dt/du at the time t."""
         return self.p * self.to_uniform(t) ** (self.p - 1) * self.q * (1 - t) ** (1 - 1 / self.q)

@@ -18,10 +18,10 @@ from fmkernels.ops.scalars import divide_or_zero, get_math_module
 from fmkernels.paths import Path, Schedule
 from fmkernels.sampling.flow import Flow
 from fmkernels.sampling.grids import specialize_number
-from fmkernels.sampling.stage import Rows, Stage
+from fmkernels.sampling.stage import Rows, Stage, Weight
 
-type NoiseLevel = float | Callable[[float], float]
-"""The value of `eta` or `diffusion`: a number, or a function of t."""
+type NoiseLevel = float | Callable[[Any], Weight]
+"""The value of `eta` or `diffusion`: a number, or a function of t, which `sde_step` may pass as a tensor."""
 
 _ROWS: Rows = (
     ("_mean", (("x", "x_weight"), ("slope", "velocity_weight"))),
@@ -33,9 +33,9 @@ class NoiseScale(NamedTuple):
     """The option that sets g, `"eta"` or `"diffusion"`, and its value: a number, or a function of t."""
 
     name: str
-    value: Any
+    value: NoiseLevel
 
-    def evaluate(self, t: Any) -> Any:
+    def evaluate(self, t: Weight) -> Weight:
         if not callable(self.value):
             return self.value
         value = self.value(t)
@@ -44,7 +44,7 @@ class NoiseScale(NamedTuple):
         return validation.validate_number(f"{self.name}(t)", value, 0)
 
 
-def validate_noise_scale(eta: Any, diffusion: Any) -> NoiseScale:
+def validate_noise_scale(eta: NoiseLevel | None, diffusion: NoiseLevel | None) -> NoiseScale:
     if diffusion is not None and eta is not None and (callable(eta) or eta != 0):
         raise ValueError("eta and diffusion are mutually exclusive: each sets the noise scale")
     name, value = ("eta", eta) if diffusion is None else ("diffusion", diffusion)
@@ -58,26 +58,27 @@ def reject_direction(path: Path | None, description: str) -> NoReturn:
     )
 
 
-def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
+def _select(condition: bool | Tensor, if_true: Weight, if_false: Weight) -> Weight:
     if isinstance(condition, Tensor):
         return torch.where(condition, if_true, if_false)
     return if_true if condition else if_false
 
 
 def compute_sde_coefficients(
-    schedule: Schedule, next_alpha: Any, dt: Any, scale: NoiseScale, is_reversed: bool
-) -> dict[str, Any]:
-    """The coefficients of x_next = x_weight x + velocity_weight v + std noise, and of its log-density.
+    schedule: Schedule, next_alpha: Weight, dt: Weight, option: str, level: Weight, is_reversed: bool
+) -> dict[str, Weight]:
+    """Returns the coefficients of x_next = x_weight x + velocity_weight v + std noise, and of its density.
 
-    All arguments but the last hold numbers or tensors that broadcast. `scale` is already evaluated.
+    `option` is `"eta"` or `"diffusion"`, and `level` is its value at this step. All tensors broadcast.
     """
     alpha, beta, d_alpha, d_beta = schedule
+    step_size = dt.abs() if isinstance(dt, Tensor) else abs(dt)
     # The score is +-(alpha v - d_alpha x) / score_divisor, and `rate` is g^2 |dt| / score_divisor.
     score_divisor = _select(dt == 0, 0.0, beta * abs(d_alpha * beta - alpha * d_beta))
-    if scale.name == "diffusion":
-        rate = divide_or_zero(2 * scale.value * abs(dt), score_divisor)
+    if option == "diffusion":
+        rate = divide_or_zero(2 * level * step_size, score_divisor)
     else:
-        numerator = scale.value * scale.value * abs(dt)
+        numerator = level * level * step_size
         # g is unbounded at the noise end. Where the drift would flip the sign of x, g uses the next alpha.
         rate = divide_or_zero(numerator, _select(0.5 * numerator * abs(d_alpha) < alpha, alpha, next_alpha))
     score_weight = rate * (-0.5 if is_reversed else 0.5)
@@ -93,7 +94,7 @@ def compute_sde_coefficients(
 
 
 def build_log_density(residual: Expr) -> Expr:
-    """The normal log-density of x_next - mean, which is 0 for an element that gets no noise."""
+    """Returns the normal log-density of x_next - mean, which is 0 for an element that gets no noise."""
     z = 1 / coefficient("std") * residual
     return -0.5 * z * z - coefficient("log_normalizer")
 
@@ -108,7 +109,8 @@ def generate_sde_stages(
             flow.get_differentiable_schedule(times[index]),
             flow.get_differentiable_schedule(times[index + 1]).alpha,
             dt,
-            NoiseScale(scale.name, value),
+            scale.name,
+            value,
             flow.is_reversed,
         )
         if mode == "mean":

@@ -1,13 +1,10 @@
 """One stochastic step with its log-density, for callers who own their sampling loop."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fmkernels._torch_compat import get_dispatch_mode_count
 from fmkernels.formula import (
     Program,
     coefficient,
@@ -19,14 +16,16 @@ from fmkernels.formula import (
     store,
     time,
 )
-from fmkernels.model.writes import is_traced
 from fmkernels.ops import run, validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.noise import lazy_noise
 from fmkernels.ops.operands import align_left
+from fmkernels.ops.tracing import can_read_values
 from fmkernels.paths import LINEAR, AffinePath, Path, check_path
 from fmkernels.sampling.grids import TIME_TOLERANCE, clamp_time
+from fmkernels.sampling.stage import Weight
 from fmkernels.sampling.stochastic.coefficients import (
+    NoiseLevel,
     NoiseScale,
     build_log_density,
     compute_sde_coefficients,
@@ -53,8 +52,8 @@ def _build_sde_program(outputs: tuple[str, ...], dtype: torch.dtype | None) -> P
     return program(*[results[name] for name in outputs], name="sde_step")
 
 
-def _validate_time(name: str, t: Any, x: Tensor) -> Any:
-    """`t`, clamped to [0, 1] where it is outside by a rounding error."""
+def _validate_time(name: str, t: Weight, x: Tensor) -> Weight:
+    """Returns `t`, clamped to [0, 1] where it is outside by a rounding error."""
     t = clamp_time(t) if isinstance(t, float) else t
     validation.check_time_type(name, t)
     if not isinstance(t, Tensor):
@@ -65,20 +64,15 @@ def _validate_time(name: str, t: Any, x: Tensor) -> Any:
     return torch.where((t == clamped) | ((t - clamped).abs() > TIME_TOLERANCE), t, clamped)
 
 
-def _to_aligned_tensor(value: Any, x: Tensor, device: torch.device) -> Tensor:
+def _to_aligned_tensor(value: Weight, x: Tensor, device: torch.device) -> Tensor:
     if not isinstance(value, Tensor):  # A product, since torch.full would specialize a symbolic float.
         value = torch.ones((), dtype=torch.promote_types(x.dtype, torch.float32), device=device) * value
     return value if value.ndim == 0 else align_left(value, x)
 
 
-def _can_read_values(tensor: Tensor) -> bool:
-    """Whether the host can branch on `tensor` without synchronizing or breaking a trace."""
-    if is_traced() or get_dispatch_mode_count():
-        return False
-    return type(tensor) is Tensor and tensor.is_cpu
-
-
-def _compute_coefficients(x: Tensor, t: Any, t_next: Any, scale: NoiseScale, path: Path) -> dict[str, Any]:
+def _compute_coefficients(
+    x: Tensor, t: Weight, t_next: Weight, scale: NoiseScale, path: Path
+) -> dict[str, Weight]:
     value, sign = scale.evaluate(t), -1 if path.is_reversed else 1
     if isinstance(value, Tensor):
         validation.check_alignment(f"{scale.name}(t)", value.shape, "x", x.shape)
@@ -94,7 +88,7 @@ def _compute_coefficients(x: Tensor, t: Any, t_next: Any, scale: NoiseScale, pat
         if not (is_compiling or isinstance(path, AffinePath)):
             next_alpha = path.schedule(t_next).alpha
             return compute_sde_coefficients(
-                path.schedule(t), next_alpha, t_next - t, NoiseScale(scale.name, value), path.is_reversed
+                path.schedule(t), next_alpha, t_next - t, scale.name, value, path.is_reversed
             )
 
     # Scalar CPU tensors stay on the host, which saves a GPU a launch for each op.
@@ -103,15 +97,13 @@ def _compute_coefficients(x: Tensor, t: Any, t_next: Any, scale: NoiseScale, pat
     t, t_next, value = [_to_aligned_tensor(operand, x, device) for operand in (t, t_next, value)]
     dt = t_next - t
     is_toward_noise = (sign * dt < 0) & (value != 0)
-    if _can_read_values(is_toward_noise) and is_toward_noise.any():
+    if can_read_values(is_toward_noise) and is_toward_noise.any():
         validation.check_time_range("t", t)
         validation.check_time_range("t_next", t_next)
         reject_direction(path, "the step from t to t_next")
     dt = torch.where(is_toward_noise, torch.nan, dt)
     next_alpha = path.schedule(t_next).alpha
-    return compute_sde_coefficients(
-        path.schedule(t), next_alpha, dt, NoiseScale(scale.name, value), path.is_reversed
-    )
+    return compute_sde_coefficients(path.schedule(t), next_alpha, dt, scale.name, value, path.is_reversed)
 
 
 def sde_step(
@@ -120,8 +112,8 @@ def sde_step(
     t: Tensor | float,
     t_next: Tensor | float,
     *,
-    eta: float | Callable[[Any], Any] | None = None,
-    diffusion: float | Callable[[Any], Any] | None = None,
+    eta: NoiseLevel | None = None,
+    diffusion: NoiseLevel | None = None,
     path: Path = LINEAR,
     noise: Tensor | LazyNoise | None = None,
     generator: torch.Generator | None = None,
@@ -167,7 +159,7 @@ def sde_step(
     scale = validate_noise_scale(eta, diffusion)
     check_path(path)
     if sum([value is not None for value in (noise, generator, x_next)]) > 1:
-        raise ValueError("give at most one of noise, generator and x_next")
+        raise ValueError("pass at most one of noise, generator and x_next")
     if x_next is not None and dtype is not None:
         raise ValueError("dtype applies to a drawn state, so it cannot be combined with x_next")
     t, t_next = _validate_time("t", t, x), _validate_time("t_next", t_next, x)
