@@ -28,7 +28,7 @@ from fmkernels.sampling.methods.multistep import Scalar, compute_step_weights
 from fmkernels.sampling.runge_kutta import TABLEAUX
 from fmkernels.sampling.stage import Stage
 from fmkernels.sampling.stage_program import StateSpec
-from fmkernels.sampling.state import State
+from fmkernels.sampling.state import TensorState
 
 # If a saved pipeline names this module, diffusers looks up the loadable base class here.
 __all__ = ["FlowMatchEulerDiscreteScheduler", "SchedulerMixin", "UniPCMultistepScheduler"]
@@ -49,15 +49,15 @@ _UNIPC_REQUIRED_CONFIG = {
 }
 
 
-def _continue_state(state: State | None, sample: Tensor, dtype: torch.dtype) -> State:
+def _continue_state(state: TensorState | None, sample: Tensor, dtype: torch.dtype) -> TensorState:
     """Returns `state`, moved to `sample`. If its shape, device or `dtype` differs, returns a new state."""
     if state is not None and state.spec.dtype is dtype:
-        if sample is state.visible:
+        if sample is state.model_input:
             return state
-        if state.visible.shape == sample.shape and state.visible.device == sample.device:
-            state.replace_visible(sample)
+        if state.model_input.shape == sample.shape and state.model_input.device == sample.device:
+            state.replace_model_input(sample)
             return state
-    return State(sample, StateSpec(dtype), is_editable=True)
+    return TensorState(sample, StateSpec(dtype), is_editable=True)
 
 
 def _check_step(model_output: Tensor, sample: Tensor, index: int, sigma_count: int) -> None:
@@ -94,11 +94,11 @@ def _add_noise(
     if sample.shape != noise.shape or len(timesteps) > len(sample):
         batch = sample.new_empty(len(timesteps), *[1] * (sample.ndim - 1))
         sample, noise, _ = torch.broadcast_tensors(sample, noise, batch)
-    state = State(sample, StateSpec(torch.promote_types(sample.dtype, noise.dtype)))
+    state = TensorState(sample, StateSpec(torch.promote_types(sample.dtype, noise.dtype)))
     state.apply(
         Stage.of(math.nan, "x", {"point": {"x": 1 - sigma, "output": sigma}}), {"model_output": noise}
     )
-    return state.visible
+    return state.model_input
 
 
 def _save_as_base_class(scheduler: SchedulerMixin) -> None:
@@ -114,7 +114,7 @@ class _FlowSchedulerMixin:
     """The corrections that both schedulers share."""
 
     timesteps: Tensor
-    _state: State | None = None
+    _state: TensorState | None = None
     _step_index: int
 
     def index_for_timestep(self, timestep: Timestep, schedule_timesteps: Tensor | None = None) -> int:
@@ -237,9 +237,9 @@ class FlowMatchEulerDiscreteScheduler(_FlowSchedulerMixin, diffusers.FlowMatchEu
         state.apply(stage, {"model_output": model_output})
         self._step_index, self._state = index + 1, state if index + 2 < len(sigmas) else None
         return (
-            FlowMatchEulerDiscreteSchedulerOutput(prev_sample=state.visible)
+            FlowMatchEulerDiscreteSchedulerOutput(prev_sample=state.model_input)
             if return_dict
-            else (state.visible,)
+            else (state.model_input,)
         )
 
 
@@ -335,4 +335,4 @@ class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepSched
         self.timestep_list[:] = *self.timestep_list[1:], timestep
         self.this_order, self.lower_order_nums = order, min(self.lower_order_nums + 1, max_order)
         self._step_index, self._state = index + 1, state if index + 2 < sigma_count else None
-        return SchedulerOutput(prev_sample=state.visible) if return_dict else (state.visible,)
+        return SchedulerOutput(prev_sample=state.model_input) if return_dict else (state.model_input,)

@@ -15,12 +15,12 @@ from fmkernels.sampling.guidance.program import GuidanceSpec, GuidanceState
 from fmkernels.sampling.masks import Inpaint, InpaintSchedule, check_mask, count_unmasked
 from fmkernels.sampling.stage import Stage
 from fmkernels.sampling.stage_program import StateSpec, build_log_density_program
-from fmkernels.sampling.state import State
+from fmkernels.sampling.state import TensorState
 
 type NoiseSampler = Callable[[Tensor], Tensor | LazyNoise]
 
 
-class Leaf(State):
+class Leaf(TensorState):
     """Owns a copy of `x`. `suffix` identifies the leaf in error messages, as in x['audio']."""
 
     def __init__(self, x: Tensor, suffix: str, *, keep_point: bool) -> None:
@@ -34,15 +34,15 @@ class Leaf(State):
         self._inpaint_schedule: InpaintSchedule | None = None
 
     def set_frozen(self, frozen: Tensor) -> None:
-        check_mask(f"frozen{self.suffix}", frozen, f"x{self.suffix}", self.visible)
+        check_mask(f"frozen{self.suffix}", frozen, f"x{self.suffix}", self.model_input)
         self.spec = StateSpec(self.spec.dtype, True, self.spec.inpainted, self.spec.keep_point)
         self.constants["frozen"] = frozen
 
     def set_inpaint(self, inpaint: Inpaint, schedule: InpaintSchedule) -> None:
-        check_leaf(f"inpaint.data{self.suffix}", inpaint.data, f"x{self.suffix}", self.visible)
-        check_mask(f"inpaint.mask{self.suffix}", inpaint.mask, f"x{self.suffix}", self.visible)
+        check_leaf(f"inpaint.data{self.suffix}", inpaint.data, f"x{self.suffix}", self.model_input)
+        check_mask(f"inpaint.mask{self.suffix}", inpaint.mask, f"x{self.suffix}", self.model_input)
         self.spec = StateSpec(self.spec.dtype, self.spec.frozen, True, self.spec.keep_point)
-        start = self.visible.clone()  # `visible` may be edited.
+        start = self.model_input.clone()  # `model_input` may be edited.
         self.constants.update(inpaint_data=inpaint.data, inpaint_mask=inpaint.mask, inpaint_start=start)
         self._inpaint_schedule = schedule
 
@@ -51,15 +51,15 @@ class Leaf(State):
             validation.check_alignment(
                 f"guidance{self.suffix}", guidance.scale.shape, f"x{self.suffix}", self.shape
             )
-        self.guidance = GuidanceState(guidance, self.visible, self.constants.get("frozen"))
+        self.guidance = GuidanceState(guidance, self.model_input, self.constants.get("frozen"))
 
     def count_unmasked(self) -> Tensor | int:
         masks = [self.constants[name] for name in ("frozen", "inpaint_mask") if name in self.constants]
-        return count_unmasked(self.visible, masks)
+        return count_unmasked(self.model_input, masks)
 
     def check_tensor(self, name: str, value: Tensor) -> None:
         """Checks that `value` is a floating-point tensor with the shape and device of this leaf."""
-        check_leaf(f"{name}{self.suffix}", value, f"x{self.suffix}", self.visible)
+        check_leaf(f"{name}{self.suffix}", value, f"x{self.suffix}", self.model_input)
 
     def check_output(self, name: str, output: Tensor) -> None:
         if not (isinstance(output, Tensor) and output.shape == self.shape and output.is_floating_point()):
@@ -73,7 +73,7 @@ class Leaf(State):
 
     def advance(self, stage: Stage, output: Tensor, uncond: Tensor) -> str:
         """Runs a stage on the model's outputs, and returns the name of its point, if any."""
-        x = self.visible
+        x = self.model_input
         inputs: Operands
         if self.guidance is None or self.guidance_scale is None:
             inputs, guidance = {"model_output": output}, None
@@ -85,7 +85,13 @@ class Leaf(State):
         point_name = self.compute_point(stage, inputs, guidance)
         if self.log_densities is not None:
             # The rounded states are scored, so that `sde_step` gives the same values for the trajectory.
-            operands = {"x": x, "x_next": self.visible.detach(), **inputs, **stage.weights, **self.constants}
+            operands = {
+                "x": x,
+                "x_next": self.model_input.detach(),
+                **inputs,
+                **stage.weights,
+                **self.constants,
+            }
             operands["unmasked_count"] = self.count_unmasked()
             self.log_densities += run(build_log_density_program(stage.rows, guidance, self.spec), operands)
         return point_name
@@ -94,7 +100,7 @@ class Leaf(State):
         if self.log_densities is None:
             raise ValueError("log_density requires return_log_density=True")
         if not self.log_densities:
-            return self.visible.new_empty((0, *self.shape[:1]))
+            return self.model_input.new_empty((0, *self.shape[:1]))
         return torch.stack(self.log_densities)
 
     def compute_point(self, stage: Stage, inputs: Operands, guidance: GuidanceSpec | None = None) -> str:

@@ -39,7 +39,9 @@ class ManifoldLeaf(Leaf):
 
     def set_frozen(self, frozen: Tensor) -> None:
         super().set_frozen(frozen)
-        self.replace_visible(call_outside_inference_mode(self._restore_frozen, self.visible, self._initial_x))
+        self.replace_model_input(
+            call_outside_inference_mode(self._restore_frozen, self.model_input, self._initial_x)
+        )
 
     def _restore_frozen(self, projected: Tensor, original: Tensor) -> Tensor:
         if not self.spec.frozen:
@@ -59,8 +61,8 @@ class ManifoldLeaf(Leaf):
         self.check_output("model_output", output)
         if self.guidance_scale is not None:
             self.check_output("uncond_output", uncond)
-            uncond = self._manifold.to_ambient(self.visible, uncond)
-        return super().advance(stage, self._manifold.to_ambient(self.visible, output), uncond)
+            uncond = self._manifold.to_ambient(self.model_input, uncond)
+        return super().advance(stage, self._manifold.to_ambient(self.model_input, output), uncond)
 
     def compute_point(
         self, stage: Stage, inputs: dict[str, Any], guidance: GuidanceSpec | None = None
@@ -78,10 +80,10 @@ class ManifoldLeaf(Leaf):
         point, manifold = self.export_point(), self._manifold
         projected = manifold.project(point) if previous is None else manifold.retract(previous, point)
         projected = self._restore_frozen(projected, point)
-        if self.visible_name in ("x", "dense"):
+        if self.input_name in ("x", "dense"):
             self.set_point(projected)
         else:  # Later stages read the unprojected point.
-            self.visible = self.round_point(projected)
+            self.model_input = self.round_point(projected)
 
     def round_point(self, x: Tensor) -> Tensor:
         if x.dtype is self.spec.dtype:

@@ -115,7 +115,7 @@ def sample(
             atol=atol,
         )
         for leaf in solver.leaves:
-            validation.check_batch(f"x{leaf.suffix}", leaf.visible)
+            validation.check_batch(f"x{leaf.suffix}", leaf.model_input)
         call = ModelCall(
             model,
             solver.pack_state(),

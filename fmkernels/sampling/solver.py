@@ -160,7 +160,7 @@ class Solver(StepRule):
             self._update_guidance_scales(self.times[0])
 
     def get_leaves(self) -> list[Tensor]:
-        return [leaf.visible for leaf in self.leaves]
+        return [leaf.model_input for leaf in self.leaves]
 
     def get_call_times(self, stage: Stage) -> tuple[float, ...]:
         """Returns the model's time arguments in `stage`."""
@@ -211,9 +211,9 @@ class Solver(StepRule):
 
     def _report_dense_output(self) -> bool:
         """Finishes a step of the grid within an adaptive step, and returns whether that changed the state."""
-        before = [] if self.callback is None else [leaf.visible.clone() for leaf in self.leaves]
+        before = [] if self.callback is None else [leaf.model_input.clone() for leaf in self.leaves]
         self.finish_step()
-        is_edited = any(not torch.equal(old, leaf.visible) for old, leaf in zip(before, self.leaves))
+        is_edited = any(not torch.equal(old, leaf.model_input) for old, leaf in zip(before, self.leaves))
         return is_edited or self._transform is not None
 
     def _find_replacements(self, name: str, x: State, current: Sequence[Tensor]) -> dict[Leaf, Tensor]:
@@ -227,14 +227,14 @@ class Solver(StepRule):
 
     def load_edits(self, name: str, x: State) -> None:
         for leaf, tensor in self._find_replacements(name, x, self.get_leaves()).items():
-            leaf.replace_visible(copy_tensor(tensor, leaf.spec.dtype))
+            leaf.replace_model_input(copy_tensor(tensor, leaf.spec.dtype))
         for leaf in self.leaves:
             leaf.is_editable = True  # The caller may also have written the tensors in place.
 
     def copy_state(self) -> State:
         """Returns a copy of the state after the last complete step, in fp32 or better."""
         for leaf in self.leaves:
-            if leaf.visible_name == "x":
+            if leaf.input_name == "x":
                 leaf.merge_edits()
         return self.structure.pack([copy_tensor(x.registers["x"], x.compute_dtype) for x in self.leaves])
 

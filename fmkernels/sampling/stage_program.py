@@ -22,7 +22,7 @@ from fmkernels.sampling.guidance.program import FROZEN, MODEL_OUTPUT, GuidanceSp
 from fmkernels.sampling.stage import Rows, is_point
 from fmkernels.sampling.stochastic.coefficients import build_log_density
 
-_X, _VISIBLE, _INPAINT_MASK = field("x"), field("visible"), mask("inpaint_mask")
+_X, _MODEL_INPUT, _INPAINT_MASK = field("x"), field("model_input"), mask("inpaint_mask")
 
 
 class StateSpec(NamedTuple):
@@ -55,14 +55,14 @@ def _zero_masked(value: Expr, spec: StateSpec) -> Expr:
 
 
 def _build_residual(dtype: torch.dtype) -> Expr:
-    """Returns x - visible where the fp32 x rounds to the 16-bit `visible`, and 0 where `visible` was edited.
+    """Returns x - model_input where the fp32 x rounds to the 16-bit `model_input`, and 0 after an edit.
 
     Formulas have no cast. Scaled by the ratio of the two epsilons, the residual vanishes in an fp32 addition
     exactly where it vanishes in a 16-bit one. The threshold covers the subnormal range of fp16.
     """
     narrow, fp32 = torch.finfo(dtype), torch.finfo(torch.float32)
-    residual = _X - _VISIBLE
-    change = (_VISIBLE + fp32.eps / narrow.eps * residual) - _VISIBLE
+    residual = _X - _MODEL_INPUT
+    change = (_MODEL_INPUT + fp32.eps / narrow.eps * residual) - _MODEL_INPUT
     return where(less(abs(change), max(0.51 * narrow.tiny * fp32.eps, fp32.tiny)), residual)
 
 
@@ -115,11 +115,11 @@ def _apply_masks(point: Expr, x: Expr, spec: StateSpec) -> Expr:
 def build_stage_program(
     rows: Rows, guidance: GuidanceSpec | None, spec: StateSpec, merge_edits: bool
 ) -> StageProgram:
-    """With `merge_edits`, the program reads the 16-bit `visible` too, and continues from its edits."""
+    """With `merge_edits`, the program reads the 16-bit `model_input` too, and continues from its edits."""
     compute_dtype = torch.promote_types(spec.dtype, torch.float32)
-    x = _VISIBLE + _build_residual(spec.dtype) if merge_edits else _X
+    x = _MODEL_INPUT + _build_residual(spec.dtype) if merge_edits else _X
     targets, read = _evaluate_rows(rows, guidance, x)
-    registers, visible, norms, point_name = {}, [], [], ""
+    registers, model_input, norms, point_name = {}, [], [], ""
     if merge_edits and "x" not in targets:
         registers["x"] = store(x, _X, compute_dtype)
     for target, value in targets.items():
@@ -127,14 +127,14 @@ def build_stage_program(
             norms.append(reduce_sum(_build_squared_norm(value, target == "#error", spec)))
         elif is_point(target):
             value = _apply_masks(value, x, spec)
-            point_name, visible = target, [store(value, _X, spec.dtype)]
+            point_name, model_input = target, [store(value, _X, spec.dtype)]
             if spec.dtype != compute_dtype and (target != "point" or spec.keep_point):
                 registers[target] = store(value, _X, compute_dtype)
         elif target != "slope" and not target.startswith("_"):
             registers[target] = store(value, _X, compute_dtype)
     read += ["next"] if "#error" in targets else []
-    fused = program(*registers.values(), *visible, *norms, name="solver_stage", checked=[_X])
-    result_names = (*registers, *[""] * (len(visible) + len(norms)))
+    fused = program(*registers.values(), *model_input, *norms, name="solver_stage", checked=[_X])
+    result_names = (*registers, *[""] * (len(model_input) + len(norms)))
     return StageProgram(fused, tuple(read), tuple(registers), point_name, len(norms), result_names)
 
 

@@ -1,10 +1,10 @@
 """The tensors of a solve, and the rules for who may write them.
 
 - The solver owns the registers, which are fp32 or better. It overwrites only buffers that it never exposed.
-- `visible` is the latest point in the model's dtype. It is allocated afresh, and the solver never writes it.
-  A callback, a pipeline or the owner of a `Stepper` may edit it between steps. An element then keeps its fp32
-  value only if that still rounds to the visible one. A model may not write it, which the version counter of
-  the tensor detects.
+- `model_input` is the latest point in the model's dtype. It is allocated afresh, and the solver never writes
+  it. A callback, a pipeline or the owner of a `Stepper` may edit it between steps. An element then keeps its
+  fp32 value only if that still rounds to the element of `model_input`. A model may not write it, which the
+  version counter of the tensor detects.
 - A model owns its output, which is valid only until its next call. The solver keeps only copies.
 """
 
@@ -31,18 +31,18 @@ from fmkernels.sampling.stage_program import (
 )
 
 
-class State:
+class TensorState:
     """The registers of one tensor. `constants` are operands of every stage, such as masks and tolerances."""
 
     def __init__(self, x: Tensor, spec: StateSpec, *, is_editable: bool = False) -> None:
         self.registers: dict[str, Tensor] = {"x": x}
-        self.visible, self.visible_name = x, "x"
+        self.model_input, self.input_name = x, "x"
         self.spec, self.is_editable = spec, is_editable
         self.compute_dtype = torch.promote_types(spec.dtype, torch.float32)
         self.constants: dict[str, Any] = {}
         self.squared_norms: Sequence[Tensor] = []
         self._buffers: dict[str, Tensor] = {}  # Private tensors, by the register that may reuse each.
-        self._grad_fn: Node | None = None  # The autograd node of `visible` when it was computed.
+        self._grad_fn: Node | None = None  # The autograd node of `model_input` when it was computed.
         self._launchers: dict[tuple[Rows, GuidanceSpec | None], tuple[StageProgram, Runner]] | None = None
 
     def bind_modes(self) -> None:
@@ -78,7 +78,7 @@ class State:
 
     def _apply_in_any_mode(self, stage: Stage, inputs: Operands, guidance: GuidanceSpec | None) -> str:
         merge_edits = False
-        if self.is_editable and self.visible_name == "x" and self.visible is not self.registers["x"]:
+        if self.is_editable and self.input_name == "x" and self.model_input is not self.registers["x"]:
             merge_edits = self._can_fuse_merge()
             if not merge_edits:
                 self.merge_edits()
@@ -87,7 +87,7 @@ class State:
         for name in fused.read:
             operands[name] = self.registers[name]
         if merge_edits:
-            operands["visible"] = self.visible
+            operands["model_input"] = self.model_input
 
         is_recorded = False
         if is_grad_enabled():
@@ -99,7 +99,7 @@ class State:
         can_reuse = bool(fused.written) and not (is_recorded or is_traced())
         point_name = self._store_results(fused, run(fused.program, operands, out), can_reuse)
         if point_name:
-            self._grad_fn = self.visible.grad_fn if is_recorded and not is_compiling() else None
+            self._grad_fn = self.model_input.grad_fn if is_recorded and not is_compiling() else None
         return point_name
 
     def _get_outputs(self, fused: StageProgram) -> list[Tensor | None]:
@@ -114,42 +114,42 @@ class State:
                 if can_reuse:
                     self._buffers[name] = result
         if point_name:
-            self.visible, self.visible_name = results[len(written)], point_name
+            self.model_input, self.input_name = results[len(written)], point_name
             if point_name not in written:
-                self.registers[point_name] = self.visible
+                self.registers[point_name] = self.model_input
         if norm_count:
             self.squared_norms = results[-norm_count:]
         return point_name
 
     def _can_fuse_merge(self) -> bool:
         """A fused merge sends the gradient of unchanged elements to the register, bypassing any edit."""
-        visible = self.visible
-        if visible.dtype is self.compute_dtype:
+        model_input = self.model_input
+        if model_input.dtype is self.compute_dtype:
             return False
-        if not (is_grad_enabled() and (visible.requires_grad or self.registers["x"].requires_grad)):
+        if not (is_grad_enabled() and (model_input.requires_grad or self.registers["x"].requires_grad)):
             return True
-        return self._grad_fn is not None and visible.grad_fn is self._grad_fn
+        return self._grad_fn is not None and model_input.grad_fn is self._grad_fn
 
     def merge_edits(self) -> None:
-        """Updates the register of the visible point with any edits of `visible`."""
-        visible, register = self.visible, self.registers[self.visible_name]
-        if visible is not register:
-            merged = visible.to(self.compute_dtype)
-            if merged is not visible:
-                operands = {"x": register.detach(), "visible": visible.detach()}
-                merged = merged + run(build_residual_program(visible.dtype), operands)[0]
-            self.registers[self.visible_name] = merged
+        """Updates the register of the latest point with any edits of `model_input`."""
+        model_input, register = self.model_input, self.registers[self.input_name]
+        if model_input is not register:
+            merged = model_input.to(self.compute_dtype)
+            if merged is not model_input:
+                operands = {"x": register.detach(), "model_input": model_input.detach()}
+                merged = merged + run(build_residual_program(model_input.dtype), operands)[0]
+            self.registers[self.input_name] = merged
 
-    def replace_visible(self, x: Tensor) -> None:
+    def replace_model_input(self, x: Tensor) -> None:
         """Continues from `x`, which nothing else may write. Within a step, all points move by the edit."""
-        registers, name = self.registers, self.visible_name
-        is_own_register = registers[name] is self.visible
+        registers, name = self.registers, self.input_name
+        is_own_register = registers[name] is self.model_input
         if name != "x" and name != "dense":
-            offset = x.to(self.compute_dtype) - self.visible
+            offset = x.to(self.compute_dtype) - self.model_input
             registers.update({key: value + offset for key, value in registers.items() if is_point(key)})
         if is_own_register or x.dtype is not self.spec.dtype:
             registers[name] = x
-        self.visible = x
+        self.model_input = x
 
     def export_register(self, name: str) -> Tensor:
         """Returns the register `name`, in fp32 or better. The solver will not write this tensor."""
@@ -157,13 +157,13 @@ class State:
         return self.registers[name]
 
     def export_point(self) -> Tensor:
-        return self.export_register(self.visible_name)
+        return self.export_register(self.input_name)
 
     def set_point(self, x: Tensor) -> None:
-        """Replaces the visible point by `x`, which has the compute dtype and which nothing else may write."""
-        self.registers[self.visible_name] = x
-        self.visible = call_outside_inference_mode(self.round_point, x)
-        self._grad_fn = None if is_compiling() else self.visible.grad_fn
+        """Replaces the latest point by `x`, which has the compute dtype and which nothing else may write."""
+        self.registers[self.input_name] = x
+        self.model_input = call_outside_inference_mode(self.round_point, x)
+        self._grad_fn = None if is_compiling() else self.model_input.grad_fn
 
     def round_point(self, x: Tensor) -> Tensor:
         """Returns `x` in the model's dtype."""

@@ -50,14 +50,14 @@ class Stepper(Solver):
 
     def _publish_state(self) -> None:
         self.x = self.pack_state()
-        is_intermediate = self.leaves[0].visible_name != "x" and not is_traced()
+        is_intermediate = self.leaves[0].input_name != "x" and not is_traced()
         self._versions = [get_version(leaf) for leaf in self.get_leaves()] if is_intermediate else ()
 
     def _load_assignment(self) -> None:
         if self._versions:
             explanation = "within a step; assign to stepper.x instead"
             check_versions(self.structure.get_leaf_names(), self.get_leaves(), self._versions, explanation)
-        if self.x is not self.leaves[0].visible:
+        if self.x is not self.leaves[0].model_input:
             self.load_edits("stepper.x", self.x)
             self._publish_state()
 

@@ -125,9 +125,9 @@ def test_edit_of_one_ulp_is_detected(backend, dtype, magnitude, ulp_offset):
     x = ((magnitude * (1 + torch.rand(200))).view(torch.int32) | 1).view(
         torch.float32
     )  # A tie rounds both ways.
-    visible = (x.to(dtype).view(torch.int16) + ulp_offset).view(dtype)
-    (residual,) = run(build_residual_program(dtype), {"x": x, "visible": visible})
-    is_wrong = visible + residual != torch.where(x.to(dtype) == visible, x, visible)
+    model_input = (x.to(dtype).view(torch.int16) + ulp_offset).view(dtype)
+    (residual,) = run(build_residual_program(dtype), {"x": x, "model_input": model_input})
+    is_wrong = model_input + residual != torch.where(x.to(dtype) == model_input, x, model_input)
     # The threshold for fp16's subnormal range is approximate.
     assert is_wrong.float().mean() <= (0.02 if magnitude < torch.finfo(dtype).tiny else 0)
 

@@ -198,7 +198,7 @@ class DormandPrince:
 
     def _accept_step(self, t: float, end: float) -> tuple[float, bool]:
         """Reports the grid times within the step. Returns the new time, and whether k0 is valid there."""
-        end_points = [leaf.visible for leaf in self._leaves]
+        end_points = [leaf.model_input for leaf in self._leaves]
         for index in range(self._report_index, len(self._times) - 1):
             t_report = self._times[index]
             if (end - t_report) * self._direction < 0:
@@ -209,12 +209,12 @@ class DormandPrince:
             if self._report():  # The rest of the step is discarded.
                 for leaf in self._leaves:
                     leaf.swap_registers("x", "dense")
-                    leaf.visible_name = "x"
+                    leaf.input_name = "x"
                 return t_report, False
         for leaf, end_point in zip(self._leaves, end_points):
             leaf.swap_registers("x", "next")
             leaf.swap_registers("k0", "k6")
-            leaf.visible, leaf.visible_name = end_point, "x"
+            leaf.model_input, leaf.input_name = end_point, "x"
         return end, True
 
     def generate_stages(self) -> Iterator[Stage]:

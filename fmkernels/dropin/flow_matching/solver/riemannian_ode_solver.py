@@ -29,8 +29,8 @@ class _ProjectingSolver(sampling.Solver):
 
     def get_leaves(self) -> list[Tensor]:
         (leaf,) = self.leaves
-        is_projected = leaf.visible_name == "x" or not self._projx
-        self._model_input = leaf.visible if is_projected else self._manifold.projx(leaf.visible)
+        is_projected = leaf.input_name == "x" or not self._projx
+        self._model_input = leaf.model_input if is_projected else self._manifold.projx(leaf.model_input)
         return [self._model_input]
 
     def advance(self, outputs: Sequence[Tensor], unconds: Sequence[Tensor] | None) -> None:
