@@ -1,7 +1,9 @@
-// The two entry points: assignment from a cost matrix, and from two point clouds.
+// The entry points: assignment from a cost matrix or from two point clouds, and geodesic cost matrices.
 #include <numeric>
 
+#include "conditional_costs.h"
 #include "duplicates.h"
+#include "geodesic_costs.h"
 #include "point_costs.h"
 #include "solver.h"
 
@@ -169,6 +171,31 @@ void pair_point_clouds(const Input* noise, const Input* data, int size, int64_t 
                   index, token);
 }
 
+template <class Input>
+bool pair_with_conditions(const Input* noise, const Input* data, int size, int64_t dimension,
+                          const PointCloud<double>& uncentered_conditions, int64_t eligible_count,
+                          int64_t* index, CancellationToken& token) {
+    const Buffer<double> centered = uncentered_conditions.make_centered();
+    const PointCloud<double> conditions(centered, size, uncentered_conditions.dimension);
+    if (conditions.max_norm == 0) return pair_point_clouds(noise, data, size, dimension, index, token), true;
+    const PointCloud<Input> rows(data, size, dimension), columns(noise, size, dimension);
+    for (double norm : {rows.max_norm, columns.max_norm, conditions.max_norm})
+        if (!is_in_float_range(norm)) return false;
+
+    auto solve_with = [&](const auto& condition_products) {
+        const ConditionalCosts costs(rows, columns, conditions, condition_products, eligible_count, token);
+        if (costs.weight * std::max(1.0, conditions.max_norm * conditions.max_norm) > 1e30) return false;
+        Solution solution(size,
+                          2 * rows.max_norm * columns.max_norm / std::sqrt(std::max(1.0, dimension / 16.0)));
+        solve(costs, solution, token);
+        std::copy(solution.column_of.begin(), solution.column_of.end(), index);
+        return solution.is_optimal &&
+               !prices_absorb_costs(solution, [&](int i, int j) { return costs.compute_exact_cost(i, j); });
+    };
+    if (conditions.dimension <= 4) return solve_with(OnDemandCosts<float, 4>(conditions, conditions));
+    return solve_with(PointCostMatrix<float, double, NegativeProduct>(conditions, conditions, token));
+}
+
 }  // namespace
 }  // namespace ISA::assignment
 
@@ -183,6 +210,27 @@ void pair_points(MatrixView noise, MatrixView data, int count, int64_t* columns,
         auto targets = static_cast<decltype(sources)>(data.values);
         assignment::pair_point_clouds(sources, targets, count, noise.width, columns, token);
     });
+}
+
+bool pair_conditional_points(MatrixView noise, MatrixView data, MatrixView conditions, int count,
+                             int64_t eligible_count, int64_t* columns, CancellationToken& token) {
+    const assignment::PointCloud cloud(static_cast<const double*>(conditions.values), count,
+                                       conditions.width);
+    return noise.visit([&](auto* sources) {
+        auto targets = static_cast<decltype(sources)>(data.values);
+        return assignment::pair_with_conditions(sources, targets, count, noise.width, cloud, eligible_count,
+                                                columns, token);
+    });
+}
+
+void compute_geodesic_costs(const GeodesicProblem& problem, double* costs, CancellationToken& token) {
+    using namespace assignment;
+    if (problem.kind == GeometryKind::kTorus)
+        fill_costs(TorusGeometry{problem.period}, problem, costs, token);
+    else if (problem.kind == GeometryKind::kSphere)
+        fill_costs(SphereGeometry{int(problem.point_width)}, problem, costs, token);
+    else
+        fill_costs(RotationGeometry{problem.point_width == 9}, problem, costs, token);
 }
 
 }  // namespace ISA

@@ -6,20 +6,44 @@
 
 namespace ISA::assignment {
 
-template <class Input>
-double dot(const Input* a, const Input* b, int64_t dimension) {
+// The sign is applied last, because GCC does not fold a negation into the multiply-add.
+struct NegativeProduct {
+    static constexpr float kSign = -1;
+    static INLINE double compute(double x, double y) { return x * y; }
+    template <class V>
+    static INLINE V add(V x, V y, V total) {
+        return multiply_add(x, y, total);
+    }
+};
+
+struct SquaredDistance {
+    static constexpr float kSign = 1;
+    static INLINE double compute(double x, double y) { return (x - y) * (x - y); }
+    template <class V>
+    static INLINE V add(V x, V y, V total) {
+        return multiply_add(x - y, x - y, total);
+    }
+};
+
+template <class Term, class Input>
+INLINE double sum_terms(const Input* a, const Input* b, int64_t dimension) {
     constexpr int kStride = kLaneCount<double>;
     Doubles sums[4] = {};
     auto add = [&](Doubles& destination, int64_t k) {
-        destination = multiply_add(load_doubles(a + k), load_doubles(b + k), destination);
+        destination = Term::add(load_doubles(a + k), load_doubles(b + k), destination);
     };
     int64_t k = 0;
     for (; k + 4 * kStride <= dimension; k += 4 * kStride)
         for (int part = 0; part < 4; ++part) add(sums[part], k + part * kStride);
     for (; k + kStride <= dimension; k += kStride) add(sums[0], k);
     double total = reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
-    for (; k < dimension; ++k) total += double(a[k]) * b[k];
+    for (; k < dimension; ++k) total += Term::compute(a[k], b[k]);
     return total;
+}
+
+template <class Input>
+double dot(const Input* a, const Input* b, int64_t dimension) {
+    return sum_terms<NegativeProduct>(a, b, dimension);
 }
 
 template <class Input>

@@ -63,23 +63,6 @@ struct OnDemandCosts : VectorizedCosts<T, OnDemandCosts<T, kDimensions>> {
     std::vector<std::array<double, kDimensions>> row_points, column_points;
 };
 
-// The sign is applied last, because GCC does not fold a negation into the multiply-add.
-struct NegativeProduct {
-    static constexpr float kSign = -1;
-    template <class V>
-    static INLINE V add(V x, V y, V total) {
-        return multiply_add(x, y, total);
-    }
-};
-
-struct SquaredDistance {
-    static constexpr float kSign = 1;
-    template <class V>
-    static INLINE V add(V x, V y, V total) {
-        return multiply_add(x - y, x - y, total);
-    }
-};
-
 // The matrix of sums of Term over the coordinates, tiled like a matmul.
 template <class T, class Input, class Term>
 class PointCostMatrix : public Matrix<T> {
@@ -132,9 +115,17 @@ class PointCostMatrix : public Matrix<T> {
     double compute_exact_cost(int i, int j) const final {
         if (!kIsApproximate) return Matrix<T>::compute_exact_cost(i, j);
         auto& [column, cost] = exact_cost_cache_[i * kLanesPerVector + j % kLanesPerVector];
-        if (column != j) column = j, cost = -dot(rows_.point(i), columns_.point(j), dimension_);
+        if (column != j) column = j, cost = compute_uncached_cost(i, j);
         return cost;
     }
+
+  protected:
+    virtual double compute_uncached_cost(int i, int j) const {
+        return -dot(rows_.point(i), columns_.point(j), dimension_);
+    }
+
+    const PointCloud<Input>&rows_, &columns_;
+    const int64_t dimension_;
 
   private:
     static constexpr bool kIsApproximate = std::is_same_v<T, float>;
@@ -189,8 +180,6 @@ class PointCostMatrix : public Matrix<T> {
         }
     }
 
-    const PointCloud<Input>&rows_, &columns_;
-    const int64_t dimension_;
     mutable std::vector<std::pair<int, double>>
         exact_cost_cache_;  // The most recent in each lane of each row.
 };

@@ -1,5 +1,6 @@
 """A stateless hash of int64 tensors, with the same result on every device."""
 
+import torch
 from torch import Tensor
 
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
@@ -13,3 +14,9 @@ def hash_int64(values: Tensor) -> Tensor:
         values ^= (values >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # A logical right shift.
         values *= multiplier
     return values
+
+
+def hash_rows(values: Tensor) -> Tensor:
+    """Returns a 64-bit hash of each row of a float64 matrix. Adding 0 makes -0.0 equal to 0.0."""
+    column_keys = hash_int64(torch.arange(values.shape[1], device=values.device))
+    return hash_int64((values + 0.0).view(torch.int64) ^ column_keys).sum(1)

@@ -8,6 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from fmkernels.ops.centering import estimate_center
+
 
 def flatten_points(points: Tensor) -> Tensor:
     """Reshapes [B, ...] to [B, D], and detaches it."""
@@ -27,7 +29,7 @@ def center_points(points: Tensor) -> Tensor:
 
 
 def compute_product_costs(rows: Tensor, columns: Tensor) -> Tensor:
-    """The squared distances without the squared norms, from one matmul.
+    """Returns the squared distances without the squared norms, from one matmul.
 
     A constant per row or per column changes no transport plan, and omitting them avoids cancellation.
     """
@@ -35,13 +37,30 @@ def compute_product_costs(rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def compute_squared_distances(rows: Tensor, columns: Tensor) -> Tensor:
-    """|rows[i] - columns[j]|^2 from the differences: slower than a matmul, but free of cancellation."""
+    """Sums squared differences, which is slower than a matmul, but free of cancellation."""
     mode = "donot_use_mm_for_euclid_dist"
     return torch.cdist(to_float64(rows), to_float64(columns), compute_mode=mode).square_()
 
 
+def compute_expanded_distances(
+    rows: Tensor, columns: Tensor, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns squared distances from matmuls, and the mean squared norm that scales their error.
+
+    `mask` has the shape of `rows`, and selects the coordinates that count in each row's distances.
+    """
+    center = estimate_center(columns := to_float64(columns))
+    rows, columns = to_float64(rows) - center, columns - center
+    if mask is None:
+        column_terms = columns.square().sum(1)
+    else:
+        rows, column_terms = rows.mul_(mask), mask.double() @ columns.square().T
+    row_terms = rows.square().sum(1, keepdim=True)
+    return torch.addmm(column_terms, rows, columns.T, alpha=-2).add_(row_terms), row_terms.mean()
+
+
 def compute_entropic_costs(rows: Tensor, columns: Tensor, reg: float) -> Tensor:
-    """Product costs, or squared distances if the products' rounding error is significant beside `reg`."""
+    """Returns product costs, or squared distances if the products' error is significant beside `reg`."""
     cost = compute_product_costs(rows, columns)
     if cost.abs().median() <= 1e9 * reg:
         return cost

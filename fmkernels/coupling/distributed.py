@@ -2,16 +2,24 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fmkernels.coupling import validation
+from fmkernels.coupling import costs, validation
+from fmkernels.coupling.batch import PairingBatch
+from fmkernels.ops.validation import check_batch_dimension
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+type ProcessGroup = dist.ProcessGroup
+"""The alias is evaluated lazily, because a build of torch may lack torch.distributed."""
 
 
-def find_device_mesh(*tensors: Any) -> Any:
+def find_device_mesh(*tensors: object) -> "DeviceMesh | None":
     """Returns the mesh of the first DTensor, or None if there is none."""
     for tensor in tensors:
         if hasattr(tensor, "device_mesh"):
@@ -19,22 +27,22 @@ def find_device_mesh(*tensors: Any) -> Any:
     return None
 
 
-def check_process_group(process_group: Any) -> None:
+def check_process_group(process_group: ProcessGroup | None) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         raise ValueError("process_group requires torch.distributed.init_process_group to have been called")
     if not isinstance(process_group, dist.ProcessGroup | None):
         raise TypeError(f"process_group must be a ProcessGroup; got {type(process_group).__name__}")
 
 
-def gather_objects(value: Any, process_group: Any) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size(process_group)
+def gather_objects[T](value: T, process_group: ProcessGroup | None) -> list[T]:
+    values = [value] * dist.get_world_size(process_group)
     dist.all_gather_object(values, value, process_group)
     return values
 
 
 @contextlib.contextmanager
-def propagate_errors(process_group: Any) -> Iterator[None]:
-    """A collective that raises on every rank if the body raises on any, so that no rank blocks afterward."""
+def propagate_errors(process_group: ProcessGroup | None) -> Iterator[None]:
+    """This collective raises on every rank if the body raises on any, so that no rank blocks afterward."""
     check_process_group(process_group)
     try:
         yield
@@ -42,12 +50,13 @@ def propagate_errors(process_group: Any) -> Iterator[None]:
         error_type = type(error) if type(error) in (ValueError, TypeError) else RuntimeError
         gather_objects((error_type, str(error)), process_group)
         raise
-    for rank, failure in enumerate(gather_objects(None, process_group)):
+    failures: list[tuple[type[Exception], str] | None] = gather_objects(None, process_group)
+    for rank, failure in enumerate(failures):
         if failure is not None:
             raise failure[0](f"rank {rank} failed: {failure[1]}")
 
 
-def _gather_batch_sizes(batch_size: int, signature: dict[str, Any], process_group: Any) -> list[int]:
+def _gather_batch_sizes(batch_size: int, signature: object, process_group: ProcessGroup | None) -> list[int]:
     """Returns each rank's batch size. `signature` describes the arguments, and must match across ranks."""
     ranks = gather_objects((batch_size, signature), process_group)
     for _, other in ranks:
@@ -62,7 +71,7 @@ def _describe_samples(tensor: Tensor | None) -> str | None:
     return f"{tensor.dtype} samples of shape {list(tensor.shape[1:])} on {tensor.device.type}"
 
 
-def _gather_rows(tensor: Tensor, batch_sizes: list[int], process_group: Any) -> Tensor:
+def _gather_rows(tensor: Tensor, batch_sizes: list[int], process_group: ProcessGroup | None) -> Tensor:
     padded = tensor.new_zeros(max(batch_sizes), *tensor.shape[1:])
     padded[: len(tensor)] = tensor.detach()
     shards = [torch.empty_like(padded) for _ in batch_sizes]
@@ -70,7 +79,7 @@ def _gather_rows(tensor: Tensor, batch_sizes: list[int], process_group: Any) -> 
     return torch.cat([shard[:size] for shard, size in zip(shards, batch_sizes)])
 
 
-def gather_batch(tensor: Tensor, process_group: Any = None) -> Tensor:
+def gather_batch(tensor: Tensor, process_group: ProcessGroup | None = None) -> Tensor:
     """Concatenates every rank's batch in rank order. Every rank must call it.
 
     Args:
@@ -88,38 +97,35 @@ def gather_batch(tensor: Tensor, process_group: Any = None) -> Tensor:
     """
     with propagate_errors(process_group):
         validation.check_tensor("tensor", tensor)
-        validation.check_batch_dimension("tensor", tensor)
+        check_batch_dimension("tensor", tensor)
     batch_sizes = _gather_batch_sizes(len(tensor), {"tensor": _describe_samples(tensor)}, process_group)
     return _gather_rows(tensor, batch_sizes, process_group)
 
 
 def pair_across_ranks(
-    pair: Callable[..., Tensor],
-    noise: Tensor,
-    data: Tensor,
-    groups: Tensor | None,
-    chunk: int | None,
-    process_group: Any,
+    pair: Callable[[PairingBatch], Tensor],
+    make_batch: Callable[[], PairingBatch],
+    process_group: ProcessGroup,
 ) -> Tensor:
     """Pairs the global batch on rank 0, and returns this rank's slice of the result.
 
     One rank solves because ties are broken differently on different instruction sets.
     """
     with propagate_errors(process_group):
-        validation.check_pairing_arguments(noise, data, groups, chunk)
-        groups = None if groups is None else groups.to(data.device, torch.int64)
-    tensors = {"noise": noise, "data": data, "groups": groups}
-    signature = {name: _describe_samples(tensor) for name, tensor in tensors.items()}
-    batch_sizes = _gather_batch_sizes(len(data), {**signature, "chunk": chunk}, process_group)
-    global_batch = {
-        name: _gather_rows(tensor, batch_sizes, process_group)
-        for name, tensor in tensors.items()
-        if tensor is not None
+        batch = make_batch()
+        batch.conditions = [costs.to_float64(condition) for condition in batch.conditions]
+    signature = {
+        "tensors": [_describe_samples(tensor) for tensor in batch.list_tensors()],
+        "manifolds": [f"data{factor.subscript} on {factor.manifold!r}" for factor in batch.factors],
+        "chunk": batch.chunk,
+        "eligible_fraction": batch.eligible_fraction,
     }
+    batch_sizes = _gather_batch_sizes(len(batch.first_data), signature, process_group)
+    global_batch = batch.map_tensors(lambda tensor: _gather_rows(tensor, batch_sizes, process_group))
     rank = dist.get_rank(process_group)
-    index = data.new_empty(sum(batch_sizes), dtype=torch.int64)
+    index = batch.first_data.new_empty(sum(batch_sizes), dtype=torch.int64)
     with propagate_errors(process_group):
         if rank == 0:
-            index = pair(**global_batch, chunk=chunk)
+            index = pair(global_batch)
     dist.broadcast(index, group=process_group, group_src=0)
     return index.split(batch_sizes)[rank]

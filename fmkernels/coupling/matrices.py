@@ -2,20 +2,45 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fmkernels.coupling.validation import check_point_count
+from fmkernels.coupling.validation import check_finite, check_point_count
 
-AssignmentSolver = Callable[[Tensor], Tensor]
+type AssignmentSolver = Callable[[Tensor], Tensor]
 """Maps float32 or float64 costs [batch, n, n] on the CPU to the column of each row [batch, n]."""
 
 # A float64 solver is exact on integers of this many bits: its rounding error over all rows stays below 1.
 _EXACT_BITS = 32
 
 
+def assign_with_scipy(cost: Tensor) -> Tensor:
+    """This is the `AssignmentSolver` of the reference backend, and of installs without the native library."""
+    check_finite("cost", cost)
+    columns = np.array([_solve_with_outliers(matrix) for matrix in cost.double().numpy()], dtype=np.int64)
+    return torch.from_numpy(columns).reshape(cost.shape[:-1])
+
+
+def _solve_with_outliers(cost: np.ndarray) -> np.ndarray:
+    """An outlier's costs absorb the others in path lengths, so the inlier rows are solved a second time."""
+    from scipy.optimize import linear_sum_assignment
+
+    if len(cost) == 0:
+        return np.arange(0)
+    cost = cost / 2.0**64 if np.abs(cost).max() > 1e280 else cost
+    column_of_row = linear_sum_assignment(cost)[1]
+    row_medians, column_medians = (np.median(np.abs(cost), axis=axis) for axis in (1, 0))
+    magnitudes = np.maximum(row_medians, column_medians[column_of_row])
+    inlier_rows = np.flatnonzero(magnitudes <= 1e6 * np.median(magnitudes))
+    if len(inlier_rows) < len(cost):
+        columns = column_of_row[inlier_rows]
+        column_of_row[inlier_rows] = columns[_solve_with_outliers(cost[np.ix_(inlier_rows, columns)])]
+    return column_of_row
+
+
 def solve_assignments(solve: AssignmentSolver, cost: Tensor) -> Tensor:
-    """`assign` on a validated argument."""
+    """Computes `assign` for a validated argument."""
     check_point_count("cost", cost.shape[-1])
     matrices = cost.detach().reshape(cost.shape[:-2].numel(), *cost.shape[-2:]).cpu()
     if cost.is_floating_point():
@@ -45,7 +70,7 @@ def _solve_int64(solve: AssignmentSolver, cost: Tensor) -> Tensor:
 
 
 def _compute_reduced_costs(cost: Tensor, optimal_columns: Tensor) -> Tensor:
-    """`cost` minus optimal dual variables, found by Bellman-Ford: non-negative, and 0 on the assignment."""
+    """Subtracts optimal duals, found by Bellman-Ford. The result is non-negative, and 0 on the assignment."""
     cost = cost - cost.gather(1, optimal_columns[:, None])
     prices = cost.new_zeros(len(cost))
     active_rows = torch.arange(len(cost), device=cost.device)

@@ -5,8 +5,17 @@ import math
 import torch
 from torch import Tensor
 
+from fmkernels import backends
 from fmkernels.backends.sharding import broadcast_from_first_rank, to_full_tensor
 from fmkernels.coupling import costs, validation
+from fmkernels.coupling.conditions import (
+    ELIGIBLE_FRACTION,
+    ConditionCost,
+    Conditions,
+    embed_conditions,
+    make_condition_cost,
+    validate_conditions,
+)
 from fmkernels.coupling.distributed import find_device_mesh
 from fmkernels.coupling.sinkhorn_iteration import (
     solve_fixed_iterations,
@@ -22,6 +31,8 @@ TOLERANCE, MAX_ITERATIONS = 1e-4, 10_000
 MAX_DENSE_PAIRS_POINTS = 2048
 """Up to this batch size, `sinkhorn_pairs` converges faster with a stored matrix, which takes 32 MiB."""
 
+_MAX_WEIGHT_SAMPLES = 1024  # Without a stored matrix, this many rows decide the conditions' weight.
+
 
 def _check_options(reg: float, tolerance: float, max_iterations: int) -> None:
     validate_number("reg", reg, 0, strict=True)
@@ -30,10 +41,15 @@ def _check_options(reg: float, tolerance: float, max_iterations: int) -> None:
 
 
 def compute_entropic_plan(
-    cost: Tensor, reg: float, tolerance: float, max_iterations: int, warn: bool = True
+    cost: Tensor,
+    reg: float,
+    tolerance: float,
+    max_iterations: int,
+    warn: bool = True,
+    condition_cost: ConditionCost | None = None,
 ) -> Tensor:
-    """`sinkhorn_plan` for any float64 cost matrix [n, m]."""
-    problem = DenseProblem(cost)
+    """Computes `sinkhorn_plan` for any float64 cost matrix [n, m]."""
+    problem = DenseProblem(cost, condition_cost)
     solution = solve_to_tolerance(problem, reg, tolerance, max_iterations)
     transport_plan = problem.compute_log_plan(solution.column_potential, reg)[0].exp_() / cost.shape[1]
     if warn:
@@ -47,6 +63,8 @@ def sinkhorn_plan(
     data: Tensor,
     *,
     reg: float,
+    conditions: Conditions = None,
+    eligible_fraction: float = ELIGIBLE_FRACTION,
     tolerance: float = TOLERANCE,
     max_iterations: int = MAX_ITERATIONS,
 ) -> Tensor:
@@ -58,6 +76,7 @@ def sinkhorn_plan(
         noise: [B, ...], floating point.
         data: The same shape and device as `noise`.
         reg: The entropic regularization. A Schrödinger bridge of noise level sigma uses 2 sigma^2.
+        conditions, eligible_fraction: The conditions of a conditional model, as in `ot_permutation`.
         tolerance: The largest relative error of a marginal.
         max_iterations: If it is reached before `tolerance`, a RuntimeWarning reports the remaining error.
 
@@ -74,7 +93,8 @@ def sinkhorn_plan(
             [0.5000, 0.0000]])
     """
     validation.check_noise_and_data(noise, data)
-    noise, data = to_full_tensor(noise), to_full_tensor(data)
+    noise, data = costs.flatten_points(to_full_tensor(noise)), costs.flatten_points(to_full_tensor(data))
+    condition_list = validate_conditions(conditions, eligible_fraction, data)
     validation.check_point_count("data", len(data))
     _check_options(reg, tolerance, max_iterations)
     validation.check_finite("noise", noise)
@@ -82,8 +102,24 @@ def sinkhorn_plan(
     dtype = torch.float64 if torch.float64 in (noise.dtype, data.dtype) else torch.float32
     if len(data) == 0:
         return data.new_empty(0, 0, dtype=dtype)
-    cost = costs.compute_entropic_costs(costs.flatten_points(noise), costs.flatten_points(data), reg)
-    return compute_entropic_plan(cost, reg, tolerance, max_iterations).to(data.device, dtype)
+    condition_cost = _prepare_conditions(noise, data, condition_list, eligible_fraction, len(data), True)
+    cost = costs.compute_entropic_costs(noise, data, reg)
+    plan = compute_entropic_plan(cost, reg, tolerance, max_iterations, condition_cost=condition_cost)
+    return plan.to(data.device, dtype)
+
+
+def _prepare_conditions(
+    noise: Tensor,
+    data: Tensor,
+    conditions: list[Tensor],
+    eligible_fraction: float,
+    max_sample_count: int,
+    allow_synchronization: bool,
+) -> ConditionCost | None:
+    if not conditions:
+        return None
+    features = embed_conditions([to_full_tensor(x) for x in conditions], allow_synchronization)
+    return make_condition_cost(noise, data, features, eligible_fraction, max_sample_count)
 
 
 def sample_pairs(plan: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
@@ -126,6 +162,8 @@ def sinkhorn_pairs(
     data: Tensor,
     *,
     reg: float,
+    conditions: Conditions = None,
+    eligible_fraction: float = ELIGIBLE_FRACTION,
     generator: torch.Generator | None = None,
     iterations: int | None = None,
     tolerance: float = 1e-3,
@@ -137,6 +175,7 @@ def sinkhorn_pairs(
         noise: [B, ...], floating point.
         data: The same shape and device as `noise`.
         reg: The entropic regularization, as in `sinkhorn_plan`.
+        conditions, eligible_fraction: The conditions of a conditional model, as in `ot_permutation`.
         generator: The source of randomness. The default is torch's global generator.
         iterations: Runs exactly this many iterations, without a convergence check. The call then does not
             synchronize, and can be compiled or captured in a CUDA graph.
@@ -158,26 +197,35 @@ def sinkhorn_pairs(
     check_generator(generator)
     if iterations is not None:
         check_count("iterations", iterations, 1)
+    condition_list = validate_conditions(conditions, eligible_fraction, data)
     device_mesh = find_device_mesh(noise, data)
     noise, data = costs.flatten_points(to_full_tensor(noise)), costs.flatten_points(to_full_tensor(data))
     if data.numel() == 0:
         return torch.arange(data.shape[0], device=data.device)
 
-    is_readable = iterations is None or can_read_values(noise, data)
+    dtype = torch.promote_types(torch.promote_types(noise.dtype, data.dtype), torch.float32)
+    if dtype == torch.float64:  # This raises if Triton is forced, on the route with a stored matrix too.
+        backends.select_backend(data.device, unsupported_reason="float64", kernels=("triton",))
+    is_readable = iterations is None or can_read_values(noise, data, *condition_list)
     if is_readable:
         validation.check_finite("noise", noise)
         validation.check_finite("data", data)
-    if iterations is None and len(data) <= MAX_DENSE_PAIRS_POINTS:
+    is_dense = iterations is None and len(data) <= MAX_DENSE_PAIRS_POINTS
+    sample_count = MAX_DENSE_PAIRS_POINTS if is_dense else _MAX_WEIGHT_SAMPLES
+    condition_cost = _prepare_conditions(
+        noise, data, condition_list, eligible_fraction, sample_count, is_readable
+    )
+    if is_dense:
         cost = costs.compute_entropic_costs(noise, data, reg)
-        transport_plan = compute_entropic_plan(cost, reg, tolerance, max_iterations)
-        index = sample_pairs(transport_plan, generator=generator).to(data.device)
+        plan = compute_entropic_plan(cost, reg, tolerance, max_iterations, condition_cost=condition_cost)
+        index = sample_pairs(plan, generator=generator).to(data.device)
     else:
-        dtype = torch.promote_types(torch.promote_types(noise.dtype, data.dtype), torch.float32)
-        if not 1e-30 < reg < 1e30:  # The potentials, or their quotient by reg, would overflow float32.
+        # An extreme reg would overflow float32, and an unchecked weight of the conditions may exhaust it.
+        if not 1e-30 < reg < 1e30 or (condition_list and not is_readable):
             dtype = torch.float64
-        problem = MatrixFreeProblem(noise, data, dtype)
-        if is_readable and not problem.get_cost_range() / reg * torch.finfo(dtype).eps <= tolerance / 2:
-            problem = MatrixFreeProblem(noise, data, torch.float64)
+        problem = MatrixFreeProblem(noise, data, dtype, condition_cost)
+        if is_readable and not problem.estimate_rounding_error() / reg <= tolerance / 2:
+            problem = MatrixFreeProblem(noise, data, torch.float64, condition_cost)
         if iterations is None:
             row_potential = _converge_matrix_free(problem, reg, tolerance, max_iterations)
         else:

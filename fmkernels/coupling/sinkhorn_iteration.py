@@ -28,7 +28,7 @@ def solve_to_tolerance(
     if not math.isfinite(cost_range / reg):
         raise ValueError(f"cost / reg overflows: the costs span {cost_range:g}, and reg is {reg:g}")
     stage_reg = max(reg, cost_range / 64)
-    potential, iteration_count = problem.make_zero_potential(), 0
+    potential, iteration_count = problem.make_initial_potential(), 0
     while True:
         is_last_stage = stage_reg == reg
         stage_tolerance = tolerance if is_last_stage else _STAGE_TOLERANCE
@@ -71,7 +71,7 @@ def _overrelax(previous: Tensor, updated: Tensor, momentum: float) -> Tensor:
 
 
 def _estimate_momentum(momentum: float, rate: float) -> float:
-    """Young's formula for successive over-relaxation, from the convergence `rate` at this `momentum`."""
+    """Applies Young's formula for successive over-relaxation to the convergence `rate` at `momentum`."""
     if not momentum < rate < 1:
         return momentum
     unrelaxed_rate = (rate + momentum) ** 2 / (rate * (1 + momentum) ** 2)
@@ -83,7 +83,7 @@ def solve_fixed_iterations(problem: MatrixFreeProblem, reg: float, iteration_cou
     annealed_count = iteration_count // 2
     reg_ratio = (problem.estimate_cost_std() / (4 * reg)).clamp(min=1)
     row_potential = problem.update_rows(
-        problem.make_zero_potential(), reg * reg_ratio if annealed_count else reg
+        problem.make_initial_potential(), reg * reg_ratio if annealed_count else reg
     )
     for iteration in range(1, iteration_count):
         is_annealed = iteration < annealed_count

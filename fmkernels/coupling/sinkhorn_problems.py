@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fmkernels.backends.pairwise import PairwiseScores
+from fmkernels.coupling.conditions import ConditionCost, compute_condition_distances
 from fmkernels.ops.centering import estimate_center
 from fmkernels.ops.pairwise import reduce_pairwise
 
@@ -26,9 +27,10 @@ class TransportProblem(Protocol):
     shape: tuple[int, int]
     check_interval: int  # Iterations between two evaluations of the marginals' error.
 
-    def get_cost_range(self) -> float: ...
+    def get_cost_range(self) -> float:
+        """Returns the range of the points' costs, without that of the conditions."""
 
-    def make_zero_potential(self) -> Tensor: ...
+    def make_initial_potential(self) -> Tensor: ...
 
     def make_kernel(self, column_potential: Tensor, reg: float) -> tuple[GibbsKernel, Tensor]:
         """Does one iteration, and returns the resulting transport plan and column potential."""
@@ -39,13 +41,18 @@ class DenseProblem:
 
     check_interval = 10
 
-    def __init__(self, cost: Tensor) -> None:
+    def __init__(self, cost: Tensor, condition_cost: ConditionCost | None = None) -> None:
         self.cost, self.shape = cost, (cost.shape[0], cost.shape[1])
+        self.cost_range = float(cost.max() - cost.min())
+        if condition_cost is not None:
+            features, classes = condition_cost
+            self.cost = compute_condition_distances(features).add_(cost)
+            self.cost.masked_fill_(classes != classes[:, None], math.inf)
 
     def get_cost_range(self) -> float:
-        return float(self.cost.max() - self.cost.min())
+        return self.cost_range
 
-    def make_zero_potential(self) -> Tensor:
+    def make_initial_potential(self) -> Tensor:
         return self.cost.new_zeros(self.shape[1])
 
     def compute_log_plan(self, column_potential: Tensor, reg: float) -> tuple[Tensor, Tensor]:
@@ -67,32 +74,50 @@ class MatrixFreeProblem:
 
     check_interval = 4
 
-    def __init__(self, rows: Tensor, columns: Tensor, dtype: torch.dtype) -> None:
+    def __init__(
+        self, rows: Tensor, columns: Tensor, dtype: torch.dtype, condition_cost: ConditionCost | None
+    ) -> None:
         centering_dtype = torch.promote_types(torch.promote_types(rows.dtype, columns.dtype), dtype)
         self.rows, self.columns = (
             (points.to(centering_dtype) - estimate_center(points)).to(dtype) for points in (rows, columns)
         )
-        self.shape = rows.shape[0], columns.shape[0]
+        self.shape, self.point_dimension = (rows.shape[0], columns.shape[0]), rows.shape[1]
+        self.classes: Tensor | None = None
+        if condition_cost is not None:
+            features, self.classes = (
+                condition_cost.features.to(self.rows),
+                condition_cost.classes.to(rows.device),
+            )
+            self.rows, self.columns = (torch.cat([x, features], dim=1) for x in (self.rows, self.columns))
+
+    def _compute_point_norms(self) -> list[Tensor]:
+        return [x[:, : self.point_dimension].norm(dim=1) for x in (self.rows, self.columns)]
 
     def get_cost_range(self) -> float:
-        """An upper bound."""
-        return 4 * float(self.rows.norm(dim=1).max()) * float(self.columns.norm(dim=1).max())
+        """Returns an upper bound."""
+        return 4 * math.prod(float(norms.max()) for norms in self._compute_point_norms())
+
+    def estimate_rounding_error(self) -> float:
+        """Returns about the largest absolute error of a cost."""
+        magnitude = 4 * float(self.rows.norm(dim=1).max()) * float(self.columns.norm(dim=1).max())
+        return magnitude * torch.finfo(self.rows.dtype).eps
 
     def estimate_cost_std(self) -> Tensor:
-        """The standard deviation of the costs of isotropic points with these median norms, on the device."""
-        row_norm, column_norm = (
-            x.norm(dim=1).sort().values[x.shape[0] // 2] for x in (self.rows, self.columns)
-        )
-        return row_norm * column_norm * (2 / math.sqrt(self.rows.shape[1]))
+        """Returns the standard deviation of the costs of isotropic points with these median norms."""
+        row_norm, column_norm = (x.sort().values[x.shape[0] // 2] for x in self._compute_point_norms())
+        return row_norm * column_norm * (2 / math.sqrt(self.point_dimension))
 
-    def make_zero_potential(self) -> Tensor:
-        return self.columns.new_zeros(self.shape[1])
+    def make_initial_potential(self) -> Tensor:
+        """The conditions' squared norms complete their products to squared distances."""
+        return -self.columns[:, self.point_dimension :].square().sum(1)
 
     def _compute_soft_transform(
         self, queries: Tensor, keys: Tensor, potential: Tensor, reg: Tensor | float
     ) -> Tensor:
-        """The potential of the queries that makes each of their sums in the transport plan 1."""
-        scores = PairwiseScores(queries * (2 / reg), keys, potential / reg)
+        """Returns the potential of the queries that makes each of their sums in the transport plan 1."""
+        scores = PairwiseScores(
+            queries * (2 / reg), keys, potential / reg, None, None, self.classes, self.classes
+        )
         return reduce_pairwise(scores, "logsumexp").log_sum_exp * -reg
 
     def update_rows(self, column_potential: Tensor, reg: Tensor | float) -> Tensor:
@@ -113,5 +138,7 @@ class MatrixFreeProblem:
     def draw_rows(self, row_potential: Tensor, reg: float, generator: torch.Generator | None) -> Tensor:
         """Draws one row from each column of the transport plan."""
         bias = row_potential / reg + 0 * row_potential.sum()  # One NaN makes every index invalid.
-        scores = PairwiseScores(self.columns * (2 / reg), self.rows, bias)
+        scores = PairwiseScores(
+            self.columns * (2 / reg), self.rows, bias, None, None, self.classes, self.classes
+        )
         return reduce_pairwise(scores, "draw", generator).key_index

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fmkernels.ops.validation import check_batch_dimension, check_count
+from fmkernels.ops.validation import check_batch_dimension
 
 MAX_POINTS = 16_384
 """The largest problem that is solved with a cost matrix, which then takes 2 GiB in float64."""
@@ -34,15 +34,16 @@ def check_points(name: str, points: Tensor) -> None:
     check_batch_dimension(name, points)
 
 
-def check_noise_and_data(noise: Tensor, data: Tensor) -> None:
-    check_points("noise", noise)
-    check_points("data", data)
+def check_noise_and_data(noise: Tensor, data: Tensor, subscript: str = "") -> None:
+    check_points(f"noise{subscript}", noise)
+    check_points(f"data{subscript}", data)
+    names = f"noise{subscript} and data{subscript}"
     if noise.shape != data.shape:
         raise ValueError(
-            f"noise and data must have the same shape; got {tuple(noise.shape)} and {tuple(data.shape)}"
+            f"{names} must have the same shape; got {tuple(noise.shape)} and {tuple(data.shape)}"
         )
     if noise.device != data.device:
-        raise ValueError(f"noise and data must be on one device; got {noise.device} and {data.device}")
+        raise ValueError(f"{names} must be on one device; got {noise.device} and {data.device}")
 
 
 def check_groups(groups: Tensor, sample_count: int) -> None:
@@ -53,15 +54,6 @@ def check_groups(groups: Tensor, sample_count: int) -> None:
         raise ValueError(
             f"groups must have shape ({sample_count},), one label per sample; got {tuple(groups.shape)}"
         )
-
-
-def check_pairing_arguments(noise: Tensor, data: Tensor, groups: Tensor | None, chunk: int | None) -> None:
-    """The solver checks the size limit itself: comparing it here would constrain a symbolic batch size."""
-    check_noise_and_data(noise, data)
-    if chunk is not None:
-        check_count("chunk", chunk, 1)
-    if groups is not None:
-        check_groups(groups, data.shape[0])
 
 
 def check_cost(cost: Tensor) -> None:

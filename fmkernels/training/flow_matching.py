@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from fmkernels import sampling
+from fmkernels.coupling.conditions import Conditions
+from fmkernels.coupling.training import apply_coupling, check_coupling
 from fmkernels.manifolds import Euclidean, Manifold
 from fmkernels.model import Model, ModelCall, State, Structure, to_batch_times
 from fmkernels.ops import validation
@@ -30,6 +32,8 @@ class FlowMatching(TimeSampler):
             [n] times.
         mean, std, scale, concentration, shift: As for `sample_time`. `shift` applies only to training times.
         penalty, delta, weighting, power, reduction: As for `flow_matching_loss`.
+        coupling: "independent", or "ot" to pair each batch with its noise by `ot_permutation`, on the path's
+            manifold. On a GPU, pairing synchronizes.
 
     Raises:
         ValueError, TypeError: If an option is invalid, as in those two functions.
@@ -41,6 +45,8 @@ class FlowMatching(TimeSampler):
     >>> flow.sample(model, torch.ones(1, 1), steps=4)
     tensor([[5.]])
     """
+
+    coupling = "independent"  # Pickles of release 0.2.0 lack this attribute.
 
     def __init__(
         self,
@@ -58,12 +64,14 @@ class FlowMatching(TimeSampler):
         weighting: str | None = None,
         power: float | None = None,
         reduction: str = "mean",
+        coupling: str = "independent",
     ) -> None:
         super().__init__(
             path, distribution, shift, mean=mean, std=std, scale=scale, concentration=concentration
         )
         path.check_prediction(prediction, 0.5)
-        self.prediction = prediction
+        check_coupling(coupling)
+        self.prediction, self.coupling = prediction, coupling
         self.loss_options: dict[str, Any] = {
             "penalty": penalty,
             "delta": delta,
@@ -85,6 +93,8 @@ class FlowMatching(TimeSampler):
         weight: State | float | None = None,
         mask: State | bool | None = None,
         denominator: State | float | None = None,
+        groups: Tensor | None = None,
+        conditions: Conditions = None,
         generator: torch.Generator | None = None,
     ) -> State:
         """Runs a training step up to `backward`: draws times and noise, interpolates, and calls the model.
@@ -101,6 +111,9 @@ class FlowMatching(TimeSampler):
             weight, mask, denominator: As for `flow_matching_loss`. With several tensors of data, each is one
                 value for all, or a container with data's structure. Where `mask` is false, the model gets
                 x_t as if any NaN or infinite padding were 0, or any invalid point were valid.
+            groups, conditions: As for `ot_permutation`, with coupling="ot". One of them is required if
+                `model_kwargs` holds a tensor with a row for each sample. `conditions=()` declares that no
+                such tensor is a condition.
             generator: The source of the times and noise. The default is torch's.
 
         Returns:
@@ -117,6 +130,10 @@ class FlowMatching(TimeSampler):
         if t is None:
             t = self.sample_time(leaves[0].shape[0], device=leaves[0].device, generator=generator)
         t = to_batch_times("t", t, leaves[0])
+        if noise is None and self.coupling != "independent":
+            noise = structure.pack([_sample_source(*pair, generator) for pair in zip(paths, leaves)])
+        pairing = {"groups": groups, "conditions": conditions, "manifold": self.path.manifold, "mask": mask}
+        noise = apply_coupling(self.coupling, noise, data, model_kwargs=model_kwargs, **pairing)
         noises = [None] * len(leaves) if noise is None else structure.flatten("noise", noise)
         zs = [None] * len(leaves) if z is None else structure.flatten("z", z)
         masks = structure.broadcast("mask", mask)
@@ -173,6 +190,7 @@ class FlowMatching(TimeSampler):
             "prediction": self.prediction,
             **super()._get_options(),
             **self.loss_options,
+            "coupling": None if self.coupling == "independent" else self.coupling,
         }
 
 

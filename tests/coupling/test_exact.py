@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 import fmkernels as fm
 from bench.point_clouds import make_difficult_point_clouds
 from fmkernels.backends.cpu import assign as native
-from fmkernels.coupling import blocks
+from fmkernels.coupling import solvers
 from tests.coupling.optimality import (
     assert_minimum_cost,
     assert_optimal,
@@ -81,7 +81,7 @@ def test_invariance_to_translation_and_scale(backend, dimension, scale, shift):
     [
         fm.ot_permutation,
         fm.reference.ot_permutation,
-        partial(blocks.pair_by_matmul, native.assign, offsets=[0, 200]),
+        partial(solvers.pair_by_matmul, native.assign, offsets=[0, 200]),
     ],
     ids=["native", "reference", "matmul"],
 )
@@ -180,7 +180,7 @@ def test_matmul_costs_ignore_autocast_and_matmul_precision(dimension):
     try:
         for noise, data in make_difficult_point_clouds(100, dimension).values():
             with torch.autocast("cpu", torch.bfloat16):
-                index = blocks.pair_by_matmul(native.assign, noise, data, [0, 40, 80, 100])
+                index = solvers.pair_by_matmul(native.assign, noise, data, [0, 40, 80, 100])
             for start in (0, 40, 80):
                 block = slice(start, start + 40)
                 assert_optimal(noise[block], data[block], index[block] - start)

@@ -44,8 +44,9 @@ def test_matches_reference_on_separated_points(backend, dtype):
     noise = 4 * torch.eye(4, dtype=dtype)
     data = noise[[2, 0, 3, 1]] + 1
     if backend == "triton" and dtype == torch.float64:
-        with pytest.raises(RuntimeError, match="cannot run float64"):
-            fm.sinkhorn_pairs(noise, data, reg=1.0, iterations=2)
+        for iterations in (2, None):
+            with pytest.raises(RuntimeError, match="cannot run float64"):
+                fm.sinkhorn_pairs(noise, data, reg=1.0, iterations=iterations)
         backend = None
     with fm.use_backend(backend):
         for ops in (fm, fm.reference):

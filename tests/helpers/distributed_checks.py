@@ -96,6 +96,22 @@ def pairs_across_uneven_batches():
 
 
 @register_check
+def pairs_across_ranks_with_conditions_manifolds_and_masks():
+    manifold = {"rotations": fm.manifolds.SO3(), "positions": fm.manifolds.Euclidean()}
+    tensors = manifold["rotations"].sample_uniform((4, 40, 3, 4)), torch.randn(40, 2), torch.rand(40, 3) < 0.8
+
+    def pair(rows, **options):
+        points, conditions, mask = tensors[0][:, rows], tensors[1][rows], tensors[2][rows]
+        noise, data = (dict(zip(manifold, factors)) for factors in points.chunk(2))
+        options |= {"conditions": (conditions, mask), "eligible_fraction": 0.2, "manifold": manifold}
+        return fm.ot_permutation(noise, data, mask=mask, **options)
+
+    local_rows, expected = torch.arange(40).split([27, 13])[dist.get_rank()], pair(...)
+    assert not torch.equal(expected, torch.arange(40))
+    assert torch.equal(pair(local_rows, process_group=dist.group.WORLD), expected[local_rows])
+
+
+@register_check
 def invalid_input_on_one_rank_raises_on_both():
     rank = dist.get_rank()
     for points, message in [
@@ -110,6 +126,8 @@ def invalid_input_on_one_rank_raises_on_both():
         (TypeError, "noise must be a tensor", {"noise": None}),
         (ValueError, "chunk must be at least", {"chunk": 0}),
         (ValueError, "matching arguments", {"chunk": 2}),
+        (ValueError, "matching arguments", {"conditions": points}),
+        (ValueError, "conditions must have one row", {"conditions": points[:3]}),
         (ValueError, "matching arguments", {"groups": torch.arange(4)}),
     ]:
         arguments = {"noise": points, "data": points} | (overrides if rank else {})

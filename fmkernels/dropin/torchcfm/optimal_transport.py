@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fmkernels.coupling import assign, costs, ot_permutation, sample_pairs
 from fmkernels.coupling import validation as coupling_validation
-from fmkernels.coupling.network_simplex import solve_transport
 from fmkernels.coupling.sinkhorn import MAX_ITERATIONS, TOLERANCE, compute_entropic_plan
+from fmkernels.coupling.unequal_sizes import solve_transport
 from fmkernels.ops import validation
 from fmkernels.ops.validation import validate_number
 
@@ -23,7 +23,7 @@ _RESULT_TOLERANCE = 1e-7
 _MAX_REPEAT_FACTOR = 4
 
 
-def _check_method(method: Any, valid_methods: tuple[str, ...]) -> None:
+def _check_method(method: str, valid_methods: tuple[str, ...]) -> None:
     if method == "unbalanced":
         raise ValueError("method='unbalanced' is not supported; use torchcfm's own OTPlanSampler for it")
     validation.check_option("method", method, valid_methods)
@@ -45,12 +45,13 @@ def _validate_batches(x0: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _solve_exact_transport(x0: Tensor, x1: Tensor, power: int = 2) -> tuple[Tensor, Tensor, Tensor]:
-    """The optimal plan in coordinate format, on the CPU: indices into x0, indices into x1, and masses."""
+    """Returns the optimal plan's entries on the CPU: indices into x0, indices into x1, and masses."""
     size = math.lcm(len(x0), len(x1))
     if size > min(_MAX_REPEAT_FACTOR * max(len(x0), len(x1)), coupling_validation.MAX_POINTS):
         cost = costs.compute_squared_distances(x0, x1).pow_(power / 2).cpu().numpy()
-        rows, columns, masses = map(torch.from_numpy, solve_transport(cost))
-        return rows, columns, masses
+        transport_plan = torch.from_numpy(solve_transport(cost))
+        rows, columns = transport_plan.nonzero(as_tuple=True)
+        return rows, columns, transport_plan[rows, columns]
     rows, columns = (torch.arange(size, device="cpu") % len(x) for x in (x0, x1))
     if power == 2:
         permutation = ot_permutation(x0[rows], x1[columns])
@@ -187,7 +188,7 @@ class OTPlanSampler:
 
 
 def wasserstein(
-    x0: Tensor, x1: Tensor, method: str | None = None, reg: float = 0.05, power: int = 2, **kwargs: Any
+    x0: Tensor, x1: Tensor, method: str | None = None, reg: float = 0.05, power: int = 2, **kwargs: object
 ) -> float:
     """Computes the Wasserstein distance between two uniformly weighted point clouds.
 
