@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.datasets import load_wine
 from torch.testing import assert_close
+from tqdm.auto import tqdm
 
 import fmkernels as fm
-from fmkernels.coupling.semidiscrete.progress import ProgressPrinter
 from tests.coupling.optimality import compute_distances, solve_with_scipy
 
 
@@ -55,6 +55,7 @@ RAW_DATA = {
     "uint8": lambda: torch.randint(256, (40, 2, 4), dtype=torch.uint8),
     "bf16": lambda: torch.randn(40, 3).bfloat16(),
     "near duplicates": lambda: torch.randn(8, 3).repeat(5, 1) + 1e-7 * torch.randn(40, 3),
+    "float64 near duplicates": lambda: torch.randn(8, 3).repeat(5, 1) + 1e-15 * torch.randn(40, 3).double(),
     "all equal": lambda: torch.ones(40, 3),
 }
 
@@ -62,8 +63,36 @@ RAW_DATA = {
 @pytest.mark.parametrize("name", RAW_DATA)
 def test_raw_data_needs_no_tuning(fast_backend, name):
     data = RAW_DATA[name]()
-    coupling = fm.SemiDiscreteCoupling(data).to(torch.empty(0).device).fit(progress=False)
-    assert measure_chi_squared(coupling, torch.ones(len(data))) < 0.06
+    with fm.use_backend(None):  # Some of these need float64, which has no Triton kernel.
+        coupling = fm.SemiDiscreteCoupling(data).to(torch.empty(0).device).fit(progress=False)
+        assert measure_chi_squared(coupling, torch.ones(len(data))) < 0.06
+
+
+@pytest.mark.parametrize(
+    "offset, dtype, options",
+    [
+        (2e3, torch.float32, {"groups": True}),
+        (1e5, torch.float32, {}),
+        (1e9, torch.float64, {"groups": True, "projection_dim": 2}),
+    ],
+)
+def test_distant_clusters_keep_their_distinct_points(offset, dtype, options):
+    labels, corners = torch.arange(400) % 4, torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]], dtype=dtype)
+    residuals, noise = torch.randn(400, 2, dtype=dtype), torch.randn(4000, 2)
+    options = options | {"groups": labels} if options else {}
+    coupling = fit_coupling(offset * corners[labels] + residuals, **options)
+    index = coupling.pair(noise, groups=labels.repeat(10) if options else None)
+    assert len(index.unique()) > 390
+    for label in range(4):
+        rows = labels[index] == label
+        assert torch.corrcoef(torch.stack([noise[rows, 0], residuals[index[rows], 0]]))[0, 1] > 0.85
+
+
+def test_a_few_rounding_differences_keep_a_large_data_set_in_float32():
+    data = torch.randn(3000, 8)
+    data[1] = data[0].nextafter(data[2])
+    target = fm.SemiDiscreteCoupling(data).target
+    assert target.dtype == torch.float32 and target.representatives.tolist() == [0, 0, *range(2, 3000)]
 
 
 def test_pairs_are_optimal_and_follow_the_potentials(fast_backend):
@@ -155,18 +184,19 @@ def test_unfinished_fits_raise_and_resume(monkeypatch, capsys):
         coupling.fit(max_iterations=1)
     assert "iteration 24, chi-squared" in capsys.readouterr().err
 
-    def interrupt(printer, group, progress):
-        if progress.iteration_count == 60:
+    def interrupt(progress_bar):
+        if coupling.fit_progress[0].iteration_count == 60:
             raise KeyboardInterrupt
 
     potentials = coupling.potentials
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ProgressPrinter, "update", interrupt)
+        patch.setattr(tqdm, "update", interrupt)
         coupling.fit()
     assert not torch.equal(coupling.potentials, potentials)
     with pytest.raises(RuntimeError, match="call fit"):
         coupling.pair(torch.randn(1, 2))
 
+    capsys.readouterr()
     resumed = fm.SemiDiscreteCoupling(data)
     resumed.load_state_dict(coupling.state_dict())
     assert resumed.fit_progress == coupling.fit_progress and torch.equal(

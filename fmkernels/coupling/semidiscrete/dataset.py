@@ -2,21 +2,27 @@
 
 import math
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fmkernels.backends.hashing import hash_int64
-from fmkernels.coupling import validation
+from fmkernels.backends.hashing import hash_int64, hash_rows
+from fmkernels.coupling import costs, validation
+from fmkernels.ops.centering import estimate_center
+from fmkernels.ops.validation import check_batch_dimension
 
-_CHUNK_ELEMENTS = 2**20
+_CPU_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 2**17, 2**22
 _PCA_SAMPLE_ELEMENTS = 2**24
 
 
-def convert_array(value: Any) -> Any:
+@overload
+def convert_array(value: Tensor | np.ndarray) -> Tensor: ...
+@overload
+def convert_array(value: None) -> None: ...
+def convert_array(value: Tensor | np.ndarray | None) -> Tensor | None:
     """Converts a NumPy array to a tensor, which shares its memory if torch supports its layout."""
     if not isinstance(value, np.ndarray):
         return value
@@ -27,11 +33,11 @@ def convert_array(value: Any) -> Any:
         return torch.from_numpy(value)
 
 
-def to_data_tensor(data: Any) -> Tensor:
+def to_data_tensor(data: Tensor | np.ndarray) -> Tensor:
     """Validates `data`, and returns it as a detached tensor."""
     data = convert_array(data)
     validation.check_tensor("data", data)
-    validation.check_batch_dimension("data", data)
+    check_batch_dimension("data", data)
     if data.is_complex():
         raise TypeError(f"data must be real; got {data.dtype}")
     if data.numel() == 0:
@@ -62,24 +68,37 @@ def normalize_weights(weights: Tensor | None, group_index: Tensor, group_labels:
     return weights / totals[group_index]
 
 
-def iterate_float64_chunks(points: Tensor) -> Iterator[Tensor]:
-    for chunk in points.split(max(_CHUNK_ELEMENTS // points.shape[1], 1)):
-        yield chunk.double()
+def map_chunks(
+    function: Callable[[Tensor], Tensor], points: Tensor, out: Tensor, rows: Tensor | None = None
+) -> Tensor:
+    """Fills `out` with `function` of each float64 chunk [n, D] of `points`, or of `points[rows]`.
+
+    Results that were allocated between the chunks' temporaries would fragment the heap, which then grows to
+    several times the size of the data.
+    """
+    chunk_elements = _CPU_CHUNK_ELEMENTS if points.is_cpu else _GPU_CHUNK_ELEMENTS
+    chunk_size = max(chunk_elements // points.shape[1:].numel(), 1)
+    for start in range(0, len(out), chunk_size):
+        chunk = slice(start, start + chunk_size)
+        values = points[chunk if rows is None else rows[chunk]]
+        out[chunk] = function(costs.flatten_points(values).double())
+    return out
 
 
-def hash_rows(values: Tensor) -> Tensor:
-    """A 64-bit hash of each row of a float64 matrix. Adding 0 makes -0.0 equal to 0.0."""
-    column_keys = hash_int64(torch.arange(values.shape[1], device=values.device))
-    return hash_int64((values + 0.0).view(torch.int64) ^ column_keys).sum(1)
+def hash_points(points: Tensor) -> Tensor:
+    """Hashes each point independently of dtype, layout and device, and checks that it is finite."""
+
+    def hash_chunk(chunk: Tensor) -> Tensor:
+        if points.is_floating_point():
+            validation.check_finite("data", chunk)
+        return hash_rows(chunk)
+
+    return map_chunks(hash_chunk, points, torch.empty(len(points), dtype=torch.int64, device="cpu"))
 
 
-def compute_fingerprint(points: Tensor, weights: Tensor | None, groups: Tensor | None) -> int:
-    """A hash of the values and their order, independent of dtype and device. Also checks for finite data."""
-    row_hashes = []
-    for chunk in iterate_float64_chunks(points):
-        validation.check_finite("data", chunk)
-        row_hashes.append(hash_rows(chunk).cpu())
-    combined = torch.cat(row_hashes) + torch.arange(len(points), device="cpu")
+def compute_fingerprint(point_hashes: Tensor, weights: Tensor | None, groups: Tensor | None) -> int:
+    """Returns a hash of the values and their order. Saved states depend on its exact value."""
+    combined = point_hashes + torch.arange(len(point_hashes), device="cpu")
     for values in (weights, groups):
         combined = hash_int64(combined)
         if values is not None:
@@ -88,22 +107,23 @@ def compute_fingerprint(points: Tensor, weights: Tensor | None, groups: Tensor |
 
 
 def compute_radii(points: Tensor, center: Tensor) -> Tensor:
-    """The float64 distance of each point from `center`, on the CPU, without overflow or underflow."""
-    radii = []
-    for chunk in iterate_float64_chunks(points):
+    """Returns the float64 distance of each point from `center`, on the CPU, without overflow or underflow."""
+
+    def compute_chunk(chunk: Tensor) -> Tensor:
         offsets = chunk - center
         scale = offsets.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(torch.float64).tiny)
-        radii.append((offsets.div_(scale).norm(dim=1) * scale[:, 0]).cpu())
-    return torch.cat(radii)
+        return offsets.div_(scale).norm(dim=1) * scale[:, 0]
+
+    return map_chunks(compute_chunk, points, torch.empty(len(points), dtype=torch.float64, device="cpu"))
 
 
 def compute_principal_axes(points: Tensor, axis_count: int) -> Tensor:
-    """Orthonormal float64 columns [D, axis_count] that span the top principal components of a subsample."""
-    dimension = points.shape[1]
+    """Returns orthonormal float64 columns [D, axis_count] for a subsample's top principal components."""
+    dimension = points.shape[1:].numel()
     generator = torch.Generator().manual_seed(0)
     sample_size = max(_PCA_SAMPLE_ELEMENTS // dimension, 2 * axis_count)
     rows = torch.randperm(len(points), generator=generator, device="cpu")[:sample_size].sort().values
-    sample = points[rows].to(torch.float64, copy=True)
+    sample = costs.flatten_points(points[rows]).double()
     sample -= sample.mean(0)
     sample /= float(sample.abs().max()) or 1.0
     # Subspace iteration. torch.pca_lowrank takes no generator, and no more axes than it has points.
@@ -114,13 +134,16 @@ def compute_principal_axes(points: Tensor, axis_count: int) -> Tensor:
     return axes
 
 
-def project_points(points: Tensor, center: Tensor, axes: Tensor, dtype: torch.dtype) -> Tensor:
-    """(points - center) @ axes. float64 matmuls are unaffected by autocast and TF32."""
-    return torch.cat([((chunk - center) @ axes).to(dtype) for chunk in iterate_float64_chunks(points)])
+def project_points(points: Tensor, axes: Tensor) -> Tensor:
+    """Returns (points - center) @ axes in float64, whose matmuls are unaffected by autocast and TF32."""
+    center = estimate_center(points).flatten()
+    return map_chunks(
+        lambda chunk: (chunk - center) @ axes, points, axes.new_empty(len(points), axes.shape[1])
+    )
 
 
 def select_compute_dtype(radii: Tensor, reg: float) -> torch.dtype:
-    """float32, unless the scores at this scale, or their quotient by `reg`, would overflow or underflow."""
+    """Returns float32, unless the scores, or their quotient by `reg`, would overflow or underflow in it."""
     exponent, reg_exponent = math.log10(float(radii.max()) or 1.0), math.log10(reg or 1.0)
     is_in_range = max(abs(exponent), abs(reg_exponent), abs(exponent - reg_exponent)) < 25
     return torch.float32 if is_in_range else torch.float64

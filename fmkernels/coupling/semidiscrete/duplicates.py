@@ -1,7 +1,7 @@
 """Merges duplicate data points into one atom of the target distribution, and splits its mass again.
 
-No potential can separate two equal points. The same holds for points whose scores differ by less than the
-float32 rounding error, so points are compared on a fine grid.
+No potential can separate two points whose scores differ by less than their rounding error, so points are
+compared on a grid at that resolution. Data whose distinct points float32 would confuse is paired in float64.
 """
 
 from typing import NamedTuple
@@ -9,15 +9,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fmkernels.backends.hashing import hash_int64
-from fmkernels.coupling.semidiscrete.dataset import hash_rows, iterate_float64_chunks
+from fmkernels.backends.hashing import hash_int64, hash_rows
+from fmkernels.coupling.semidiscrete.dataset import map_chunks
 from fmkernels.ops.noise import draw_integers
 
 _CDF_BITS = 32
+_EXTRA_FLOAT64_BITS = 29
+
+# float32 is kept if it confuses at most this fraction of any group's weight. A few points that differ only
+# by rounding, such as two encodings of one image, then do not slow down a large data set.
+_MAX_CONFUSED_WEIGHT = 0.002
 
 
 class DuplicateSampler(NamedTuple):
-    """Inverse-CDF sampling among the duplicates of an atom.
+    """The tables for inverse-CDF sampling among the duplicates of an atom.
 
     Attributes:
         thresholds: [M] increasing: a point's representative in the high bits, plus the fixed-point CDF of
@@ -29,20 +34,38 @@ class DuplicateSampler(NamedTuple):
     members: Tensor
 
 
-def find_representatives(points: Tensor, center: Tensor, radii: Tensor, group_index: Tensor) -> Tensor:
-    """Returns, on the CPU, the lowest index among each point's duplicates in the same group."""
+def find_representatives(
+    points: Tensor, center: Tensor, radii: Tensor, group_index: Tensor, weights: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, torch.dtype]:
+    """Returns the lowest index among each point's duplicates in its group, and the dtype that separates them.
+
+    `radii`, `group_index`, `weights` and the result are on the CPU. `dtype` is the narrowest dtype to return.
+    """
     # Neighboring atoms of a larger data set divide a smaller mass, which needs a larger gap between scores.
-    resolution_bits = min(max(21 - len(points).bit_length(), 8), 16)
-    typical_radius = radii[radii > 0].median().nan_to_num(1.0) / points.shape[1] ** 0.5
-    hashes = []
-    for chunk in iterate_float64_chunks(points):
-        offsets = chunk - center
-        magnitude = offsets.abs().amax(1, keepdim=True).clamp_(min=float(typical_radius))
-        cell_size = (magnitude.log2().floor() - resolution_bits).exp2()
-        hashes.append(hash_rows(offsets.div_(cell_size).round_().mul_(cell_size)).cpu())
-    atom_index = (torch.cat(hashes) + hash_int64(group_index)).unique(return_inverse=True)[1]
+    float32_bits = min(21 - len(points).bit_length() // 2, 16)
+    min_magnitude = float(radii[radii > 0].median().nan_to_num(1.0)) / points.shape[1] ** 0.5
     point_index = torch.arange(len(points), device="cpu")
-    return point_index.scatter_reduce(0, atom_index, point_index, "amin", include_self=False)[atom_index]
+
+    def match_cells(rows: Tensor | None, bits: int) -> Tensor:
+        def hash_cells(chunk: Tensor) -> Tensor:
+            offsets = chunk - center
+            magnitude = offsets.abs().amax(1, keepdim=True).clamp_(min=min_magnitude)
+            cell_size = (magnitude.log2().floor() - bits).exp2()
+            return hash_rows(offsets.div_(cell_size).round_().mul_(cell_size))
+
+        members = point_index if rows is None else rows
+        hashes = map_chunks(hash_cells, points, torch.empty_like(members), rows)
+        cells = (hashes + hash_int64(group_index[members])).unique(return_inverse=True)[1]
+        return point_index.index_copy(
+            0, members, members.scatter_reduce(0, cells, members, "amin", include_self=False)[cells]
+        )
+
+    coarse = match_cells(None, float32_bits)
+    fine = match_cells((coarse.bincount()[coarse] > 1).nonzero()[:, 0], float32_bits + _EXTRA_FLOAT64_BITS)
+    is_confused = torch.isin(coarse, coarse[fine != coarse])
+    if dtype == torch.float32 and group_index.bincount(weights * is_confused).max() <= _MAX_CONFUSED_WEIGHT:
+        return coarse, dtype
+    return fine, torch.float64
 
 
 def make_duplicate_sampler(

@@ -9,13 +9,13 @@ itself has not converged, the stage is repeated with twice the batch size.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fmkernels.backends.pairwise import PairwiseScores
+from fmkernels.coupling.distributed import ProcessGroup
 from fmkernels.ops.pairwise import KEY_CHUNK_ELEMENTS, iterate_key_chunks, reduce_pairwise
 
 DEFAULT_THRESHOLD = 0.05
@@ -59,7 +59,7 @@ class GroupFitter:
         weights: Tensor,
         reg: float,
         generator: torch.Generator,
-        process_group: Any,
+        process_group: ProcessGroup | None,
     ) -> None:
         if len(weights) * scores.keys.shape[1] <= KEY_CHUNK_ELEMENTS:
             ((_, keys),) = iterate_key_chunks(scores, scores.compute_dtype)
@@ -86,7 +86,7 @@ class GroupFitter:
         return self.scores._replace(queries=noise / temperature, bias=bias)
 
     def estimate_masses(self, temperature: float, sample_count: int) -> Tensor:
-        """The mean softmax probability of each atom: a log-sum-exp over atoms, and then one over noise."""
+        """Averages each atom's softmax probability, by a log-sum-exp over atoms and then one over noise."""
         masses = torch.zeros_like(self.weights)
         for noise in self._generate_noise(sample_count):
             scores = self._make_scores(noise, temperature)

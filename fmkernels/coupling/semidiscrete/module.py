@@ -3,25 +3,42 @@
 import contextlib
 import dataclasses
 import functools
-from typing import Any
+import math
+from typing import TYPE_CHECKING, Self, TypedDict
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fmkernels.coupling import costs, distributed, validation
+from fmkernels.coupling import distributed, validation
 from fmkernels.coupling.semidiscrete import dataset
 from fmkernels.coupling.semidiscrete.duplicates import draw_duplicates
 from fmkernels.coupling.semidiscrete.fitting import DEFAULT_THRESHOLD, FitProgress, GroupFitter
-from fmkernels.coupling.semidiscrete.progress import ProgressPrinter
 from fmkernels.coupling.semidiscrete.target import TargetDistribution
 from fmkernels.ops.noise import draw_integers
 from fmkernels.ops.pairwise import reduce_pairwise
+from fmkernels.ops.progress import open_progress_bar
 from fmkernels.ops.tracing import can_read_values
 from fmkernels.ops.validation import check_count, check_generator, validate_number
 
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
 FORMAT_VERSION = 1
+
+
+class SavedFit(TypedDict):
+    """The extra state of a state dict, which `torch.load` accepts with `weights_only=True`."""
+
+    format_version: int
+    fingerprint: int
+    reg: float
+    axes: Tensor | None
+    representatives: Tensor
+    offsets: Tensor
+    fit_progress: list[dict]
+    is_fitted: bool
 
 
 class SemiDiscreteCoupling(nn.Module):
@@ -32,7 +49,8 @@ class SemiDiscreteCoupling(nn.Module):
     that `.to()` moves it to. The data itself is not moved, and is streamed if it is on another device.
 
     Args:
-        data: [N, ...] real tensor or NumPy array, which may be memory-mapped. It must not change afterward.
+        data: [N, ...] real tensor or NumPy array, which must not change afterward. If it is a
+            `numpy.memmap`, a pickle of the coupling refers to its file.
         weights: [N] non-negative weights, normalized within each group. The default is uniform.
         groups: [N] integer labels. Each group is then paired with all of the noise, for conditional models.
         reg: If positive, j is drawn from softmax((<x, data_j> + g_j) / reg + log weights_j).
@@ -59,28 +77,23 @@ class SemiDiscreteCoupling(nn.Module):
         projection_dim: int | None = None,
     ) -> None:
         super().__init__()
-        data = dataset.to_data_tensor(data)
-        self.sample_shape, self.reg = data.shape[1:], validate_number("reg", reg, 0)
-        self.target = TargetDistribution(
-            costs.flatten_points(data),
-            dataset.convert_array(weights),
-            dataset.convert_array(groups),
-            projection_dim,
-            self.reg,
-        )
+        self.reg = validate_number("reg", reg, 0)
+        weights, groups = dataset.convert_array(weights), dataset.convert_array(groups)
+        self.target = TargetDistribution(data, weights, groups, projection_dim, self.reg)
+        self.sample_shape = self.target.points.shape[1:]
         self.offsets, self.fit_progress = self.target.make_initial_fit(self.reg)
         self.is_fitted = False
         # The fit is not in buffers, which .half() would round and DDP would broadcast at every step.
-        self.register_buffer("device_marker", data.new_empty(0, dtype=torch.uint8), persistent=False)
+        self.register_buffer("device_marker", self.offsets.new_empty(0, dtype=torch.uint8), persistent=False)
 
     @property
     def chi_squared(self) -> float:
-        """The estimated chi-squared divergence from the weights, for the worst group. inf before `fit`."""
+        """The estimated chi-squared divergence from the weights, for the worst group, or inf before `fit`."""
         return max(progress.chi_squared for progress in self.fit_progress)
 
     @property
     def potentials(self) -> Tensor:
-        """[N] potentials g, up to a constant for each group. They are -inf where no mass is assigned."""
+        """The [N] potentials g, up to a constant for each group. They are -inf where no mass is assigned."""
         log_weights = self.target.atom_weights.log().nan_to_num(neginf=0.0)
         potentials = self.offsets - (self.reg * log_weights).to(self.offsets)
         return potentials[self.target.representatives]
@@ -97,9 +110,9 @@ class SemiDiscreteCoupling(nn.Module):
         threshold: float = DEFAULT_THRESHOLD,
         max_iterations: int = 2400,
         generator: torch.Generator | None = None,
-        process_group: Any = None,
+        process_group: distributed.ProcessGroup | None = None,
         progress: bool = True,
-    ) -> "SemiDiscreteCoupling":
+    ) -> Self:
         """Fits the potentials. A later call resumes, also after Ctrl-C or `load_state_dict`.
 
         Args:
@@ -108,7 +121,7 @@ class SemiDiscreteCoupling(nn.Module):
             max_iterations: The most gradient steps of this call for each group, rounded up to 24.
             generator: The source of the noise's seed. The default is torch's global generator.
             process_group: Splits the work over the ranks, which all call `fit` and get the same result.
-            progress: Whether to print progress to stderr.
+            progress: Whether to show a progress bar.
 
         Returns:
             This module.
@@ -126,19 +139,16 @@ class SemiDiscreteCoupling(nn.Module):
         self._move_to_module_device()
         seed = int(draw_integers(2**62, (), torch.device("cpu"), generator)) + rank
         noise_generator = torch.Generator(self.offsets.device).manual_seed(seed)
-        printer = ProgressPrinter(len(self.fit_progress), threshold, is_enabled=progress and rank == 0)
         self.is_fitted, self.offsets = False, self.offsets.clone()  # It may be an inference tensor.
-        try:
+        with open_progress_bar(description="fitting", is_enabled=progress and rank == 0) as progress_bar:
             for group, atoms in enumerate(self.target.split_atoms_by_group()):
                 scores = self.target.make_group_scores(atoms, self.offsets)
                 weights = self.target.atom_weights[atoms].to(self.offsets.device)
                 fitter = GroupFitter(scores, weights, self.reg, noise_generator, process_group)
                 on_update = functools.partial(
-                    self._store_update, fitter, atoms.to(weights.device), group, printer
+                    self._store_update, fitter, atoms.to(weights.device), group, progress_bar
                 )
                 fitter.fit(self.fit_progress[group], threshold, max_iterations, on_update)
-        finally:
-            printer.close()
         if not self.chi_squared <= 2 * threshold:
             raise RuntimeError(
                 f"fit ended at a chi-squared estimate of {self.chi_squared:.3g}, far above "
@@ -148,11 +158,17 @@ class SemiDiscreteCoupling(nn.Module):
         self.is_fitted = True
         return self
 
-    def _store_update(self, fitter: GroupFitter, atoms: Tensor, group: int, printer: ProgressPrinter) -> None:
+    def _store_update(self, fitter: GroupFitter, atoms: Tensor, group: int, progress_bar: "tqdm") -> None:
         self.offsets.index_copy_(0, atoms, fitter.offsets.to(self.offsets.dtype))
-        printer.update(group, self.fit_progress[group])
+        progress, group_count = self.fit_progress[group], len(self.fit_progress)
+        if not math.isfinite(progress.chi_squared):
+            progress_bar.update()
+            return
+        prefix = f"group {group + 1}/{group_count}, " if group_count > 1 else ""
+        status = f"{prefix}iteration {progress.iteration_count}, chi-squared {progress.chi_squared:.3g}"
+        progress_bar.set_postfix_str(status, refresh=False)
 
-    def _share_state(self, process_group: Any, *options: float) -> int:
+    def _share_state(self, process_group: distributed.ProcessGroup, *options: float) -> int:
         """Copies rank 0's state to all ranks, and returns this rank."""
         signatures = distributed.gather_objects((self._get_signature(), options), process_group)
         if any(signature != signatures[0] for signature in signatures):
@@ -183,7 +199,7 @@ class SemiDiscreteCoupling(nn.Module):
         self._check_pair_arguments(noise, groups)
         check_generator(generator)
         self._move_to_module_device()
-        queries, bias = self.target.project_noise(costs.flatten_points(noise)), self.offsets
+        queries, bias = self.target.project_noise(noise), self.offsets
         if self.reg:
             queries, bias = queries / self.reg, bias / self.reg
         scores = self.target.make_scores(queries, bias, groups)
@@ -220,7 +236,7 @@ class SemiDiscreteCoupling(nn.Module):
             if can_read_values(groups):
                 self.target.check_labels_have_data(groups)
 
-    def _get_signature(self) -> dict[str, Any]:
+    def _get_signature(self) -> dict[str, object]:
         projection_dim = None if self.target.axes is None else self.target.axes.shape[1]
         return {
             "data, weights or groups": self.target.fingerprint,
@@ -228,8 +244,8 @@ class SemiDiscreteCoupling(nn.Module):
             "projection_dim": projection_dim,
         }
 
-    def get_extra_state(self) -> dict[str, Any]:
-        """The fit, as tensors and numbers that `torch.load` accepts with `weights_only=True`."""
+    def get_extra_state(self) -> SavedFit:
+        """Returns the fit, without the data."""
         return {
             "format_version": FORMAT_VERSION,
             "fingerprint": self.target.fingerprint,
@@ -241,7 +257,7 @@ class SemiDiscreteCoupling(nn.Module):
             "is_fitted": self.is_fitted,
         }
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: SavedFit) -> None:
         """Restores a fit. Raises ValueError, and changes nothing, if it belongs to another coupling."""
         if state.get("format_version") != FORMAT_VERSION:
             raise ValueError(
@@ -256,8 +272,8 @@ class SemiDiscreteCoupling(nn.Module):
         for (name, value), saved_value in zip(self._get_signature().items(), saved_values):
             if value != saved_value:
                 raise ValueError(f"state_dict was fitted with different {name} than this coupling has")
-        self.target.restore(state["axes"], state["representatives"].cpu())
-        self.offsets = state["offsets"].to(self.offsets, copy=True)
+        self.target.restore(state["axes"], state["representatives"].cpu(), state["offsets"].dtype)
+        self.offsets = state["offsets"].to(self.offsets.device, copy=True)
         self.fit_progress = [FitProgress(**progress) for progress in state["fit_progress"]]
         self.is_fitted = state["is_fitted"]
 
