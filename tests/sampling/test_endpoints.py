@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import fmkernels as fm
@@ -98,3 +100,12 @@ def test_times_that_call_the_model_at_an_unusable_endpoint_raise(path, predictio
     with pytest.raises(ValueError, match="is undefined at t="):
         fm.sample(model, torch.ones(1, 1), times=times, path=path, prediction=prediction, method=method)
     assert not model.times
+
+
+@settings(max_examples=25)
+@given(st.sampled_from(SINGULAR_ENDS), st.floats(-3, 3), st.floats(-2.5, 0.5), st.floats(-2, 2))
+def test_dopri5_transports_noise_to_any_normal(case, mean, log10_std, noise):
+    path, prediction = case
+    model, x = MixtureModel([[mean]], 10**log10_std, path, prediction), torch.full((1, 1), noise)
+    actual = fm.sample(model, x, path=path, prediction=prediction, method="dopri5")
+    assert_close(actual.double(), model.transport(x, *get_endpoints(path)), atol=5e-4, rtol=1e-3)
