@@ -80,6 +80,10 @@ CASES = {
     "attention_output": lambda: (*make_attention_inputs(), None, True, None, False),
     "attention_tangent": make_tangent_arguments,
     "ot_permutation": lambda: (*torch.randn(2, 6, 2), torch.arange(6) % 2, 2),
+    "ot_permutation_of_factors": lambda: (
+        *([points] for points in torch.randn(2, 6, 2)),
+        *([torch.rand(6, 2) < 0.7], "FlatTorus", [1.0], [torch.randn(6)], torch.arange(6) % 2, None, 0.5),
+    ),
     "assign": lambda: (torch.randn(2, 4, 4),),
 }
 
