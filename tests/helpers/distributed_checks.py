@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import functools
 import os
 import sys
 import traceback
@@ -18,6 +19,7 @@ from torch.testing import assert_close
 
 import fmkernels as fm
 from fmkernels.backends.sharding import to_full_tensor
+from tests.helpers import model_callers
 
 CHECKS = {}
 
@@ -230,6 +232,33 @@ def replicas_agree_on_nested_lazy_noise():
     )
 
 
+def shard_block_and_root(network):
+    mesh = create_mesh()
+    fully_shard(network.block, mesh=mesh)
+    return fully_shard(network, mesh=mesh)
+
+
+def assert_function_matches_plain_network(name, wrap):
+    """Each rank has its own inputs. A loss's gradient is the mean of the ranks' gradients."""
+    plain, network, rank = model_callers.Network(), model_callers.Network(), dist.get_rank()
+    expected = model_callers.evaluate_function(name, plain, plain, model_callers.make_inputs(rank))
+    for gradient in expected[1]:
+        dist.all_reduce(gradient.div_(2))
+    model = wrap(network)
+    for _ in range(2):  # The second step fails if the first left the wrapper in a wrong state.
+        result, gradients = model_callers.evaluate_function(
+            name, model, network, model_callers.make_inputs(rank)
+        )
+        assert_close((result, [*map(to_full_tensor, gradients)]), expected)
+
+
+for function_name in model_callers.FUNCTIONS:
+    for label, wrapper in [("DDP", DistributedDataParallel), ("FSDP2", shard_block_and_root)]:
+        CHECKS[f"{function_name} under {label}"] = functools.partial(
+            assert_function_matches_plain_network, function_name, wrapper
+        )
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     for name in sys.argv[1:] or CHECKS:
@@ -237,7 +266,7 @@ if __name__ == "__main__":
         try:
             CHECKS[name]()
         except Exception:
-            traceback.print_exc()
+            print(f"{name} failed: {traceback.format_exc()}", file=sys.stderr)
         else:
             print(f"{name} passed on rank {dist.get_rank()}\n", end="", flush=True)
     dist.barrier()
