@@ -44,6 +44,9 @@ TRACING_TENSOR_TYPES = (fake_tensor.FakeTensor, functional_tensor.FunctionalTens
 # The type of a registered op has no public name.
 OpOverload = torch._ops.OpOverload
 
+# No public function fails a device-side assertion without synchronizing.
+assert_async = torch._assert_async
+
 # Beta.sample and Gamma.sample take no generator.
 sample_dirichlet = torch._sample_dirichlet
 
@@ -73,6 +76,12 @@ def has_saved_tensors_hooks() -> bool:
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Whether `tensor` is autograd's all-zero gradient, which has a null data pointer."""
     return tensor._is_zerotensor()
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling `module` runs hooks of its own. torch can register them but not list them."""
+    forward_hooks = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward_hooks or module._backward_pre_hooks or module._backward_hooks)
 
 
 def get_version(tensor: Tensor) -> int:

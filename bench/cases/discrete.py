@@ -1,4 +1,4 @@
-"""The discrete flow's loss and solver, against flow_matching's."""
+"""The discrete flow's loss and solver, against flow_matching's, and its small ops against plain torch."""
 
 import functools
 
@@ -9,7 +9,7 @@ import fmkernels as fm
 from bench.harness import COPY, OURS, Case, Target, Workload
 
 ORIGINAL, COMPILED, CROSS_ENTROPY = "flow_matching", "flow_matching, compiled", "torch cross entropy"
-LIGER = "Liger cross entropy"
+LIGER, TORCH = "Liger cross entropy", "torch ops"
 LOSS, SLICED_LOSS = "loss and gradient", "loss and gradient, padded vocabulary"
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -94,6 +94,66 @@ def build_solve(shape, dtype, steps, device):
     return Workload(implementations, check_result)
 
 
+def build_interpolation(shape, device):
+    data, t = torch.randint(100, shape, device=device), torch.rand(shape[0], device=device)
+
+    def check_result(_, x_t):
+        assert ((x_t == data) | (x_t == 100)).all() and abs((x_t == data).float().mean() - t.mean()) < 0.05
+
+    implementations = {
+        OURS: lambda: fm.discrete.interpolate(100, data, t),
+        TORCH: lambda: torch.where(torch.rand(shape, device=device) < t[:, None], data, 100),
+    }
+    return Workload(implementations, check_result)
+
+
+def build_small_loss(shape, device, is_masked=False):
+    logits, mask_token = torch.randn(shape, device=device).mul_(3).requires_grad_(), shape[-1] - 1
+    noise, data = torch.randint(mask_token, (2, *shape[:-1]), device=device)
+    t = 0.9 * torch.rand(shape[0], device=device)
+    x_t = fm.discrete.interpolate(mask_token if is_masked else noise, data, t)
+
+    def compute_with_torch():
+        log_p = logits.log_softmax(-1)
+        log_p_data = log_p.gather(-1, data[..., None])[..., 0]
+        if is_masked:
+            return (log_p_data * (x_t == mask_token) / (t[:, None] - 1)).mean()
+        p_x_t = log_p.gather(-1, x_t[..., None])[..., 0].exp()
+        return ((torch.where(data == x_t, 1, -log_p_data) - p_x_t) / (1 - t[:, None])).mean()
+
+    def compute_with_ours():
+        if is_masked:
+            return fm.discrete.masked_cross_entropy(logits, data, x_t, t, mask_token=mask_token)
+        return fm.discrete.generalized_kl_loss(logits, data, x_t, t)
+
+    (expected,) = torch.autograd.grad(compute_with_torch(), logits)
+
+    def check_result(_, gradient):
+        assert (gradient - expected).norm() < 1e-5 * expected.norm()
+
+    losses = {OURS: compute_with_ours, TORCH: compute_with_torch}
+    return Workload(
+        {name: lambda f=f: torch.autograd.grad(f(), logits)[0] for name, f in losses.items()}, check_result
+    )
+
+
+def build_small_step(shape, device):
+    """A quarter of the tokens jump."""
+    logits, x = torch.randn(shape, device=device), torch.zeros(shape[:-1], dtype=torch.long, device=device)
+    logits[..., 0] = -torch.inf
+
+    def take_torch_step():
+        is_jump = torch.rand(x.shape, device=device) < 0.25
+        return x.masked_scatter(is_jump, logits[is_jump].softmax(-1).multinomial(1))
+
+    def check_result(_, tokens):
+        assert abs((tokens > 0).float().mean() - 0.25) < 2.5 / x.numel() ** 0.5
+
+    return Workload(
+        {OURS: lambda: fm.discrete.euler_step(x, logits, 0.2, 0.4), TORCH: take_torch_step}, check_result
+    )
+
+
 def format_size(dtype_name, shape):
     return f"{dtype_name} [{','.join(map(str, shape))}]"
 
@@ -102,7 +162,6 @@ CASES, TARGETS = [], []
 for device_type, operation, dtype_name, shape, baselines in [
     ("cpu", LOSS, "fp32", (4, 256, 50257), [ORIGINAL, CROSS_ENTROPY]),
     ("cpu", LOSS, "bf16", (4, 256, 50257), [ORIGINAL, CROSS_ENTROPY]),
-    ("cpu", LOSS, "fp32", (256, 64, 18), [ORIGINAL]),
     ("cuda", LOSS, "bf16", (8, 1024, 50257), [ORIGINAL, COMPILED, CROSS_ENTROPY, LIGER]),
     ("cuda", SLICED_LOSS, "bf16", (8, 1024, 50257), [ORIGINAL]),
     ("cuda", LOSS, "fp32", (4, 512, 151936), [ORIGINAL, LIGER]),
@@ -122,3 +181,24 @@ for device_type, shape, speedup in [("cpu", (1, 32, 50257), 20), ("cuda", (8, 10
     size, build = format_size("bf16", shape), functools.partial(build_solve, shape, torch.bfloat16, 32)
     CASES.append(Case("32 steps", size, [ORIGINAL], build, [device_type]))
     TARGETS.append(Target("32 steps", [size], [ORIGINAL], speedup, device_type))
+
+TOKEN_SHAPES = [(16, 256), (64, 512), (256, 1024), (1024, 1024)]
+LOGITS_SHAPES = [(16, 64, 4), (8, 32, 33), (64, 256, 5), (8, 64, 257), (256, 64, 18), (32, 128, 256)]
+for operation, build, dtype_name, shapes, speedup in [
+    ("interpolate", build_interpolation, "int64", TOKEN_SHAPES, 1),
+    (f"{LOSS}, small vocabulary", build_small_loss, "fp32", LOGITS_SHAPES, 1.2),
+    (
+        "masked cross entropy and gradient",
+        functools.partial(build_small_loss, is_masked=True),
+        "fp32",
+        LOGITS_SHAPES,
+        1,
+    ),
+    ("euler_step", build_small_step, "fp32", LOGITS_SHAPES, 1),
+]:
+    sizes = [format_size(dtype_name, shape) for shape in shapes]
+    CASES += [
+        Case(operation, size, [TORCH], functools.partial(build, shape), ["cpu"])
+        for size, shape in zip(sizes, shapes)
+    ]
+    TARGETS.append(Target(operation, sizes, [TORCH], speedup))

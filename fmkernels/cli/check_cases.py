@@ -171,6 +171,19 @@ def _check_generalized_kl_loss(device: torch.device) -> float:
     return get_largest_error(errors)
 
 
+def _check_masked_cross_entropy(device: torch.device) -> float:
+    def compute_loss(ops: Any, hidden: Tensor, weight: Tensor, data: Tensor, x_t: Tensor) -> Tensor:
+        head = torch.nn.Linear(16, 5001, bias=False, device="meta")
+        del head.weight
+        head.weight = weight
+        options = {"mask_token": 7, "exclude_mask_token": True, "reduction": "sum"}
+        return ops.discrete.masked_cross_entropy(hidden, data, x_t, 0.5, head=head, **options)
+
+    data = torch.randint(8, 5001, (3, 7))
+    inputs = [torch.randn(3, 7, 16), torch.randn(5001, 16) / 4, data, fm.discrete.interpolate(7, data, 0.5)]
+    return compare_with_reference(compute_loss, inputs, device)
+
+
 def _check_discrete_sample(device: torch.device) -> float:
     """With one seed, the tokens must be equal, except for a rare draw at a rounded boundary of the CDF."""
     logits, results = 3 * torch.randn(4, 64, 300, device=device), []
@@ -180,7 +193,9 @@ def _check_discrete_sample(device: torch.device) -> float:
     for ops in (fm.discrete, fm.reference.discrete):
         torch.manual_seed(0)
         x = ops.interpolate(0, logits.argmax(-1), 0.25)
-        results.append(ops.sample(lambda x, t: logits, x, times=[0.25, 0.5, 0.75], corrector=0.5, source=0))
+        chain = ops.sample(lambda x, t: logits, x, times=[0.25, 0.5, 0.75], corrector=0.5, source=0)
+        options = {"mask_token": 0, "order": "confidence", "block_size": 32, "top_k": 50, "top_p": 0.9}
+        results.append(torch.stack([chain, ops.sample(lambda x, t: logits, x, steps=4, **options)]))
     return (results[0] != results[1]).sum().item() / 1.5
 
 
@@ -242,5 +257,6 @@ CHECKS: dict[str, Callable[[torch.device], float]] = {
     "MeanFlow": _check_mean_flow,
     "GraphSampler": _check_graph_sampler,
     "discrete.generalized_kl_loss": _check_generalized_kl_loss,
+    "discrete.masked_cross_entropy": _check_masked_cross_entropy,
     "discrete.sample": _check_discrete_sample,
 }

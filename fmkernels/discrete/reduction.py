@@ -1,12 +1,11 @@
 """Multiplies the token losses by the jump rate and the weight, and reduces them, in one fused pass."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fmkernels.discrete import schedule
-from fmkernels.discrete.validation import align_coefficient
 from fmkernels.formula import Program, coefficient, field, formula, program, where
 from fmkernels.formula import mask as mask_input
 from fmkernels.ops import run
@@ -35,30 +34,61 @@ def _build_program(
     return program(result, name="reduce_token_losses")
 
 
-def reduce_token_losses(
-    losses: Tensor,
-    t: Any,
-    path: ScheduledPath,
-    weight: Tensor | float | None,
-    mask: Tensor | None,
-    reduction: str,
-    denominator: Tensor | float | None,
-) -> Tensor:
-    """`losses` is 0 where `mask` is False. A denominator of 0 gives a loss of 0."""
-    operands: dict[str, Any] = {"losses": losses}
-    if type(path) is LinearPath and isinstance(t, Tensor) and t.dtype == torch.float32:
-        rate_kind = "reversed" if path.is_reversed else "linear"
-        operands["t"] = align_coefficient("t", t, "data", losses)
-    else:
-        time = schedule.prepare_time("t", t, path, "data", losses, losses)
-        if mask is not None and isinstance(time, Tensor):  # The rate and its gradient may be infinite there.
-            time = replace_masked_times(time, mask, losses, 0.5)
-        rate_kind, operands["rate"] = "coefficient", schedule.compute_jump_rate(path, time)
-    if weight is not None:
-        operands["weight"] = weight
-    if mask is not None:
-        operands["mask"] = mask
-    if (divisor := compute_denominator("data", losses, mask, reduction, denominator)) is not None:
-        operands["denominator"] = divisor
-    options = weight is not None, mask is not None, reduction, isinstance(denominator, Tensor)
-    return run(_build_program(rate_kind, *options), operands)[0]
+@formula
+def _build_mean_program(has_tensor_denominator: bool) -> Program:
+    total = field("total")
+    return program(
+        build_reduction(total, [], total, "mean", has_tensor_denominator), name="divide_token_loss"
+    )
+
+
+class TokenReduction(NamedTuple):
+    """The validated options of a loss.
+
+    Attributes:
+        selection: Marks the tokens that have a loss, or is None for all.
+        mask: Marks the tokens that a mean counts, or is None for all.
+    """
+
+    t: Tensor | float
+    path: ScheduledPath
+    weight: Tensor | float | None
+    selection: Tensor | None
+    mask: Tensor | None
+    reduction: str
+    denominator: Tensor | float | None
+
+    def reduce(self, losses: Tensor) -> Tensor:
+        """Weights and reduces `losses`, which must be 0 outside the selection."""
+        t, path, weight, selection, mask, reduction, denominator = self
+        operands: dict[str, Tensor | float] = {"losses": losses}
+        if type(path) is LinearPath and isinstance(t, Tensor) and t.dtype == torch.float32:
+            rate_kind = "reversed" if path.is_reversed else "linear"
+            operands["t"] = t
+        else:
+            time = schedule.prepare_time("t", t, path, "data", losses, losses)
+            if selection is not None and isinstance(time, Tensor):
+                # The rate and its gradient may be infinite at a time that no selected token has.
+                time = replace_masked_times(time, selection, losses, 0.5)
+            rate_kind, operands["rate"] = "coefficient", schedule.compute_jump_rate(path, time)
+        if weight is not None:
+            operands["weight"] = weight
+        if selection is not None:
+            operands["mask"] = selection
+        if (divisor := compute_denominator("data", losses, mask, reduction, denominator)) is not None:
+            operands["denominator"] = divisor
+        options = weight is not None, selection is not None, reduction, isinstance(denominator, Tensor)
+        return run(_build_program(rate_kind, *options), operands)[0]
+
+    def compute_scale(self, data: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns the factor of each token's loss in the sum: the rate times the weight, or 0."""
+        ones = torch.ones_like(data, dtype=dtype) if self.selection is None else self.selection.to(dtype)
+        return TokenReduction(*self[:5], "none", None).reduce(ones)
+
+    def divide_total(self, total: Tensor, data: Tensor) -> Tensor:
+        """Returns the "mean" or the "sum", given the losses' sum weighted by `compute_scale`."""
+        divisor = compute_denominator("data", data, self.mask, self.reduction, self.denominator)
+        if divisor is None:
+            return total
+        operands = {"total": total.view([1] * data.ndim), "denominator": divisor}
+        return run(_build_mean_program(isinstance(self.denominator, Tensor)), operands)[0]

@@ -4,12 +4,12 @@ Times are floats or tensors. A tensor time that is invalid and cannot be read on
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fmkernels.discrete.validation import align_coefficient
+from fmkernels.discrete.validation import align_tensor
 from fmkernels.ops import validation
 from fmkernels.ops.scalars import divide
 from fmkernels.ops.tracing import can_read_values
@@ -17,12 +17,16 @@ from fmkernels.paths import CosinePath, LinearPath, LinearVPPath, Path, Polynomi
 from fmkernels.paths.base import ScheduledPath
 
 _UNIT_NORM_PATHS = (CosinePath, LinearVPPath, VPPath)
+_BUILT_IN_PATHS = (LinearPath, PolynomialPath, *_UNIT_NORM_PATHS)
+
+type Coefficient = Tensor | float
+type JumpProbabilities = tuple[Coefficient, Coefficient]
 
 
 class Kappa(NamedTuple):
-    value: Any  # The probability that a token is the data's.
-    complement: Any  # 1 - value, without cancellation near the data.
-    derivative: Any  # In t.
+    value: Coefficient  # The probability that a token is the data's.
+    complement: Coefficient  # It equals 1 - value, without cancellation near the data.
+    derivative: Coefficient  # The derivative is with respect to t.
 
 
 def validate_mixture_path(path: Path) -> ScheduledPath:
@@ -33,15 +37,15 @@ def validate_mixture_path(path: Path) -> ScheduledPath:
 
 
 def prepare_time(
-    name: str, t: Any, path: ScheduledPath, tokens_name: str, tokens: Tensor, like: Tensor
-) -> Any:
+    name: str, t: Coefficient, path: ScheduledPath, tokens_name: str, tokens: Tensor, like: Tensor
+) -> Coefficient:
     """Validates a time, and returns a float or a tensor that broadcasts with `tokens`.
 
     `like` is a floating-point tensor that gives the precision and the device.
     """
     validation.check_time_type(name, t)
     if isinstance(t, Tensor):
-        t = align_coefficient(name, t, tokens_name, tokens)
+        t = align_tensor(name, t, tokens_name, tokens)
         if can_read_values(t):
             validation.check_time_range(name, t)
         else:
@@ -49,7 +53,7 @@ def prepare_time(
     return path.prepare_time(t, like)
 
 
-def compute_kappa(path: ScheduledPath, t: Any) -> Kappa:
+def compute_kappa(path: ScheduledPath, t: Coefficient) -> Kappa:
     if type(path) is LinearPath:
         return Kappa(*path.compute_progress(t), -1.0 if path.is_reversed else 1.0)
     if type(path) is PolynomialPath or type(path) in _UNIT_NORM_PATHS:
@@ -65,8 +69,8 @@ def compute_kappa(path: ScheduledPath, t: Any) -> Kappa:
     return _compute_user_kappa(path, t)
 
 
-def _is_violated(condition: Any) -> bool:
-    """Whether a condition is known to be false anywhere. One that cannot be read on the host is not."""
+def _is_violated(condition: Tensor | bool) -> bool:
+    """Whether `condition` is false anywhere. A GPU tensor is not checked, since that would synchronize."""
     return (
         (can_read_values(condition) and not condition.all())
         if isinstance(condition, Tensor)
@@ -74,7 +78,7 @@ def _is_violated(condition: Any) -> bool:
     )
 
 
-def _compute_user_kappa(path: ScheduledPath, t: Any) -> Kappa:
+def _compute_user_kappa(path: ScheduledPath, t: Coefficient) -> Kappa:
     alpha, _, d_alpha, _ = path.compute_schedule(t)
     is_probability = abs(alpha - 0.5) <= 0.5 + 1e-6
     if _is_violated(is_probability):
@@ -89,19 +93,33 @@ def _compute_user_kappa(path: ScheduledPath, t: Any) -> Kappa:
     return Kappa(alpha, 1 - alpha, d_alpha)
 
 
-def compute_jump_rate(path: ScheduledPath, t: Any) -> Any:
+def compute_jump_rate(path: ScheduledPath, t: Coefficient) -> Coefficient:
     """Returns |kappa'| / (1 - kappa), which is positive in either direction of time."""
     kappa = compute_kappa(path, t)
     return divide(abs(kappa.derivative), kappa.complement)
 
 
-def compute_jump_probabilities(path: ScheduledPath, t: Any, t_next: Any, corrector: float) -> tuple[Any, Any]:
+def _compute_sampling_kappa(path: ScheduledPath, t: Coefficient) -> Kappa:
+    """Returns kappa, but 1 at the data endpoint. A schedule such as 0.999 t would leave noise in a sample."""
+    kappa = compute_kappa(path, t)
+    if type(path) in _BUILT_IN_PATHS:
+        return kappa
+    is_before_data = (t != float(not path.is_reversed)) * 1.0
+    value = kappa.value * is_before_data + (1 - is_before_data)
+    return Kappa(value, kappa.complement * is_before_data, kappa.derivative)
+
+
+def compute_jump_probabilities(
+    path: ScheduledPath, t: Coefficient, t_next: Coefficient, corrector: float, x: Tensor, like: Tensor
+) -> JumpProbabilities:
     """Returns the probabilities that a step redraws a token from the posterior, and from the source.
 
     They solve the Markov chain exactly for a fixed posterior, so a step of any size and any corrector
-    strength keeps each token's marginal on the path. They are finite at both endpoints.
+    strength keeps each token's marginal on the path. They are finite at both endpoints. The tokens `x`
+    and the tensor `like` are passed to `prepare_time`.
     """
-    start, end = compute_kappa(path, t), compute_kappa(path, t_next)
+    t, t_next = prepare_time("t", t, path, "x", x, like), prepare_time("t_next", t_next, path, "x", x, like)
+    start, end = _compute_sampling_kappa(path, t), _compute_sampling_kappa(path, t_next)
     numerator, denominator = start.value * end.complement, start.complement * end.value
     step = t - t_next if path.is_reversed else t_next - t
     # The ratio of the odds of data at the two times is at most 1 for a step toward the data, up to rounding.
@@ -111,7 +129,7 @@ def compute_jump_probabilities(path: ScheduledPath, t: Any, t_next: Any, correct
             f"the step from t to t_next must increase the alpha of {path!r}. If the noise is at t=1, "
             "pass path= with .reversed()."
         )
-    odds_ratio: Any
+    odds_ratio: Coefficient
     if isinstance(is_valid, Tensor):
         odds_ratio = torch.where(denominator > 0, numerator / denominator, 1).clamp(max=1)
         odds_ratio = odds_ratio.where(is_valid, math.nan)

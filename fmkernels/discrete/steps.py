@@ -1,22 +1,19 @@
 """One step of the continuous-time Markov chain of a discrete flow."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from fmkernels.backends.draw_options import DrawOptions
 from fmkernels.discrete import schedule
-from fmkernels.discrete.registered import redraw_tokens
+from fmkernels.discrete.posterior import Posterior
 from fmkernels.discrete.validation import (
-    align_coefficient,
     check_logits,
-    check_matching,
+    check_source,
     check_token_value,
     check_tokens,
     expand_mask,
 )
 from fmkernels.ops import validation
-from fmkernels.ops.tracing import can_read_values
 from fmkernels.paths import LINEAR, Path
 
 
@@ -24,21 +21,6 @@ def draw_uniform(like: Tensor, generator: torch.Generator | None) -> Tensor:
     """Returns float64 uniforms in [0, 1) with the shape of `like`. MPS has no float64, so it uses the CPU."""
     device = "cpu" if like.is_mps else like.device
     return torch.rand(like.shape, dtype=torch.float64, device=device, generator=generator)
-
-
-def check_source(name: str, source: Any, logits: Tensor) -> None:
-    """Checks a source distribution: one token, or [V] probabilities."""
-    vocabulary_size = logits.shape[-1]
-    if not isinstance(source, Tensor):
-        return check_token_value(name, source, torch.int64, vocabulary_size)
-    validation.check_field(name, source)
-    if source.shape != (vocabulary_size,) or source.device != logits.device:
-        raise ValueError(
-            f"{name} must have shape [{vocabulary_size}] on device {logits.device}; "
-            f"got {list(source.shape)} on {source.device}"
-        )
-    if can_read_values(source) and not (source.min() >= 0 and 0 < source.sum() < torch.inf):
-        raise ValueError(f"{name} must hold finite, nonnegative probabilities that are not all 0")
 
 
 def _draw_from_source(x: Tensor, quantiles: Tensor, source: Tensor | int) -> Tensor:
@@ -49,22 +31,81 @@ def _draw_from_source(x: Tensor, quantiles: Tensor, source: Tensor | int) -> Ten
         tokens = torch.searchsorted(cdf, quantiles * cdf[-1], right=True)
         # An invalid source gives the token -1, which the next kernel rejects.
         source = tokens.where((source.min() >= 0) & (cdf[-1] > 0), -1).to(x.device)
-    return torch.where((quantiles < 1).to(x.device), source, x)
+    return torch.where((quantiles < 1).to(x.device), source, x).to(x.dtype)
 
 
-def compute_quantiles(uniform: Tensor, probability: Any, frozen: Tensor | None) -> Tensor:
-    """The result is below 1 with the given probability, and is then uniform in [0, 1) again."""
-    is_mps = isinstance(probability, Tensor) and probability.is_mps
-    quantiles = uniform / (probability.cpu() if is_mps else probability)
+def compute_quantiles(uniform: Tensor, probability: Tensor | float, frozen: Tensor | None) -> Tensor:
+    """Returns values that are below 1 with the given probability, and are then uniform in [0, 1) again."""
+    quantiles = uniform / (
+        probability.cpu() if isinstance(probability, Tensor) and probability.is_mps else probability
+    )
     return quantiles if frozen is None else quantiles.masked_fill(frozen.to(uniform.device), 1)
 
 
-def validate_step_options(temperature: Any, corrector: Any, source: Any) -> tuple[float, float]:
-    """Returns `temperature` and `corrector` as floats."""
+def find_revealed_tokens(x: Tensor, source: Tensor | int | None) -> Tensor | None:
+    """Marks the tokens that `source` cannot produce. They are the data's, whatever the model predicts."""
+    if isinstance(source, Tensor):
+        return source[x.long().clamp(0, len(source) - 1)] == 0
+    return None if source is None else x != source
+
+
+def take_jumps(
+    x: Tensor,
+    posterior: Posterior,
+    probabilities: schedule.JumpProbabilities,
+    frozen: Tensor | None,
+    is_revealed: Tensor | None,
+    generator: torch.Generator | None,
+    max_count: int,
+) -> Tensor:
+    """Redraws tokens from the posterior or from the source. A revealed token can only return to the source.
+
+    `max_count` is passed to `Posterior.draw`.
+    """
+    (posterior_probability, source_probability), uniform = probabilities, draw_uniform(x, generator)
+    if posterior.source is not None and (isinstance(source_probability, Tensor) or source_probability):
+        # The two events take opposite ends of the unit interval, so they exclude each other.
+        x = _draw_from_source(x, compute_quantiles(1 - uniform, source_probability, frozen), posterior.source)
+    if is_revealed is not None:
+        frozen = is_revealed if frozen is None else frozen | is_revealed
+    return posterior.draw(x, compute_quantiles(uniform, posterior_probability, frozen), max_count)[0]
+
+
+def validate_draw_options(
+    x: Tensor,
+    temperature: float,
+    top_k: int | None,
+    top_p: float,
+    mask_token: int | None,
+    score: str = "none",
+) -> DrawOptions:
+    if top_k is not None:
+        validation.check_count("top_k", top_k, 1)
+    if not 0 < validation.validate_number("top_p", top_p) <= 1:
+        raise ValueError(f"top_p must lie in (0, 1]; got {top_p}")
+    if mask_token is not None:
+        check_token_value("mask_token", mask_token, x.dtype)
+    temperature = validation.validate_number("temperature", temperature, 0)
+    return DrawOptions(
+        temperature, int(top_k or 0), float(top_p), -1 if mask_token is None else int(mask_token), score
+    )
+
+
+def resolve_source(x: Tensor, source: Tensor | int | None, mask_token: int | None) -> Tensor | int | None:
+    """Returns the validated source distribution, which is `mask_token` if that is given."""
+    if source is None:
+        return mask_token
+    if mask_token is not None and (isinstance(source, Tensor) or source != mask_token):
+        raise ValueError(f"mask_token={mask_token} is the source, so source must be omitted or equal to it")
+    check_source("source", source, x.device)
+    return source
+
+
+def validate_corrector(corrector: float, source: Tensor | int | None) -> float:
     corrector = validation.validate_number("corrector", corrector, 0)
     if corrector and source is None:
-        raise ValueError("corrector requires source=: the mask token, or the source's [V] probabilities")
-    return validation.validate_number("temperature", temperature, 0), corrector
+        raise ValueError("corrector requires source or mask_token, since it sends tokens back to the source")
+    return corrector
 
 
 def euler_step(
@@ -74,7 +115,10 @@ def euler_step(
     t_next: Tensor | float,
     *,
     path: Path = LINEAR,
+    mask_token: int | None = None,
     temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
     uncond: Tensor | None = None,
     guidance: Tensor | float | None = None,
     frozen: Tensor | None = None,
@@ -91,15 +135,20 @@ def euler_step(
         x: [B, ...] integer tokens from 0 to V - 1.
         logits: [B, ..., V] logits of the posterior over the data token. Entries may be -inf.
         t, t_next: Times in [0, 1], or tensors of times aligned from the left.
-        path: Its alpha is kappa.
-        temperature: At least 0. At 0, a redrawn token is an argmax.
+        path: The path whose alpha is kappa. At the data endpoint kappa counts as 1, so no noise remains.
+        mask_token: The source of a masked model. Only this token is redrawn, and it is never the result. It
+            needs no column in the logits.
+        temperature: The divisor of the logits, at least 0. At 0, a redrawn token is an argmax.
+        top_k: Restricts a draw to this many of the most probable tokens, and any that tie with the last.
+        top_p: In (0, 1]. Restricts it further, to the fewest such tokens whose probability reaches `top_p`.
         uncond: Unconditional logits, for guidance.
         guidance: A number, or a tensor aligned from the left. The logits become
-            uncond + guidance (logits - uncond), except where either is -inf: there they stay unguided.
+            uncond + guidance (logits - uncond).
         frozen: A boolean tensor aligned from the left, of tokens that keep their values.
         corrector: The strength c of the corrector, which also sends tokens back to the source at the rate
             c |kappa'| / kappa, and multiplies the rate toward the data by 1 + c.
-        source: The source distribution, which the corrector requires: the mask token, or [V] probabilities.
+        source: The source distribution, which the corrector requires: one token, or [V] probabilities. A
+            token that it cannot produce is not redrawn from the logits.
         generator: The source of randomness, on the device of `x`.
 
     Returns:
@@ -117,35 +166,20 @@ def euler_step(
     """
     check_tokens("x", x)
     check_logits("logits", logits, "x", x)
-    if logits.shape[-1] - 1 > torch.iinfo(x.dtype).max:
-        raise TypeError(
-            f"x has dtype {x.dtype}, which cannot hold all {logits.shape[-1]} tokens of the logits"
-        )
     if (uncond is None) != (guidance is None):
         raise ValueError("uncond and guidance require each other; pass both or neither")
-    scale = 1.0 if guidance is None else align_coefficient("guidance", guidance, "x", x)
-    if isinstance(scale, Tensor):
-        scale = scale + torch.zeros_like(x, dtype=torch.float32)
     if uncond is not None:
         check_logits("uncond", uncond, "x", x)
-        check_matching("uncond", uncond, "logits", logits)
-    temperature, corrector = validate_step_options(temperature, corrector, source)
-    if source is not None:
-        check_source("source", source, logits)
+    options = validate_draw_options(x, temperature, top_k, top_p, mask_token)
+    source = resolve_source(x, source, mask_token)
+    corrector = validate_corrector(corrector, source)
     validation.check_generator(generator)
     frozen = expand_mask("frozen", frozen, "x", x)
     path = schedule.validate_mixture_path(path)
     with torch.no_grad():
-        start = schedule.prepare_time("t", t, path, "x", x, logits)
-        end = schedule.prepare_time("t_next", t_next, path, "x", x, logits)
-        posterior_probability, source_probability = schedule.compute_jump_probabilities(
-            path, start, end, corrector
+        probabilities = schedule.compute_jump_probabilities(path, t, t_next, corrector, x, logits)
+        posterior, is_revealed = (
+            Posterior(logits, uncond, guidance, options, source),
+            find_revealed_tokens(x, source),
         )
-        tokens, uniform = x.long(), draw_uniform(x, generator)
-        if corrector and source is not None:
-            # The two events take opposite ends of the unit interval, so they exclude each other.
-            tokens = _draw_from_source(
-                tokens, compute_quantiles(1 - uniform, source_probability, frozen), source
-            )
-        quantiles = compute_quantiles(uniform, posterior_probability, frozen)
-        return redraw_tokens(tokens, quantiles, logits, uncond, scale, temperature).to(x.dtype)
+        return take_jumps(x, posterior, probabilities, frozen, is_revealed, generator, x.numel())

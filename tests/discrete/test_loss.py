@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import fmkernels as fm
-from fmkernels.discrete import chunked, generalized_kl_loss
+from fmkernels.discrete import generalized_kl_loss, masked_cross_entropy, rows
 
 reference_loss = fm.reference.discrete.generalized_kl_loss
 PATHS = [fm.LinearPath(0.1), fm.CosinePath().reversed(), fm.PolynomialPath(3), fm.LinearVPPath(), fm.VPPath()]
@@ -27,9 +27,14 @@ def compute_loss_and_gradient(loss_function, logits, *arguments, **options):
 
 
 def assert_matches_reference(logits, *arguments, **options):
-    original = logits.clone()
-    loss, gradient = compute_loss_and_gradient(generalized_kl_loss, logits, *arguments, **options)
-    expected = compute_loss_and_gradient(reference_loss, logits.double(), *arguments, **options)
+    original, name = (
+        logits.clone(),
+        "masked_cross_entropy" if "mask_token" in options else "generalized_kl_loss",
+    )
+    loss, gradient = compute_loss_and_gradient(getattr(fm.discrete, name), logits, *arguments, **options)
+    expected = compute_loss_and_gradient(
+        getattr(fm.reference.discrete, name), logits.double(), *arguments, **options
+    )
     assert (loss.dtype, gradient.dtype) == (torch.float32, logits.dtype)
     assert_close(loss.double(), expected[0], rtol=1e-5, atol=1e-6)
     limits = torch.finfo(logits.dtype)
@@ -77,12 +82,79 @@ def test_matches_reference(
     assert_matches_reference(LAYOUTS[layout](logits), *arguments, path=path, reduction=reduction, **options)
 
 
+@settings(max_examples=15)
+@given(
+    st.lists(st.integers(1, 4), min_size=1, max_size=3),
+    st.integers(2, 70),
+    st.integers(0, 80),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    st.sampled_from(list(LAYOUTS)),
+    st.sampled_from(PATHS),
+    st.sampled_from(["mean", "sum", "sample", "none"]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_masked_cross_entropy_matches_reference(
+    discrete_backend,
+    shape,
+    vocabulary_size,
+    mask_token,
+    dtype,
+    layout,
+    path,
+    reduction,
+    is_masked,
+    is_excluded,
+):
+    logits, data, _, t = make_inputs(shape, vocabulary_size, dtype)
+    data = data.where(data != mask_token, (mask_token + 1) % vocabulary_size)
+    options = {"mask": torch.rand(shape[:2]) < 0.7, "weight": torch.rand(shape)} if is_masked else {}
+    options.update(mask_token=mask_token, exclude_mask_token=is_excluded, path=path, reduction=reduction)
+    x_t = fm.discrete.interpolate(mask_token, data, 0.3)
+    assert_matches_reference(LAYOUTS[layout](logits), data, x_t, t, **options)
+
+
+def test_masked_cross_entropy_worked_values(discrete_backend):
+    logits = torch.tensor([[0.5, 0.3, 0.2], [math.nan] * 3, [math.nan] * 3]).log()
+    arguments, mask = (torch.tensor([0, 0, -100]), torch.tensor([2, 0, 2]), 0.5), torch.arange(3) < 2
+    assert_close(
+        masked_cross_entropy(logits, *arguments, mask_token=2, mask=mask), torch.tensor(1.386294 / 2)
+    )
+    logits[0, 2] = math.nan  # An excluded column may hold any value.
+    loss, gradient = compute_loss_and_gradient(
+        masked_cross_entropy, logits, *arguments, mask_token=2, mask=mask, exclude_mask_token=True
+    )
+    assert_close(loss, torch.tensor(-math.log(5 / 8)))
+    assert_close(gradient, torch.tensor([[-3 / 16, 3 / 16, 0], [0, 0, 0], [0, 0, 0]]))
+
+
+def test_masked_cross_entropy_is_the_llada_loss(discrete_backend):
+    logits, data, _, t = make_inputs((3, 9))
+    x_t = fm.discrete.interpolate(10, data.clamp_(max=9), t)
+    terms = torch.nn.functional.cross_entropy(logits.mT, data, reduction="none") / (1 - t[:, None])
+    assert_close(masked_cross_entropy(logits, data, x_t, t, mask_token=10), terms[x_t == 10].sum() / 27)
+
+
+def test_masked_cross_entropy_has_second_derivatives():
+    logits, data, _, t = make_inputs((2, 2), 4, torch.float64)
+    x_t = data.clamp_(max=2).masked_fill(torch.tensor([[True, False], [True, True]]), 3)
+
+    def compute_loss(logits, t):
+        return masked_cross_entropy(logits, data, x_t, t, mask_token=3, exclude_mask_token=True)
+
+    inputs = logits.requires_grad_(), t.double().requires_grad_()
+    assert torch.autograd.gradcheck(compute_loss, inputs, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(compute_loss, inputs)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_rows_of_several_blocks_and_chunks(discrete_backend, layout, monkeypatch):
-    monkeypatch.setitem(chunked.CHUNK_ELEMENTS, "cpu", 9000)
+    monkeypatch.setitem(rows.CHUNK_ELEMENTS, "cpu", 9000)
     logits, data, x_t, t = make_inputs((2, 3), 4203, torch.bfloat16)
     data[0], x_t[0] = torch.tensor([0, 4202, 4100]), torch.tensor([4202, 0, 4100])
     assert_matches_reference(LAYOUTS[layout](logits), data, x_t, t, reduction="none")
+    x_t[:, ::2] = 4150
+    assert_matches_reference(LAYOUTS[layout](logits), data, x_t, t, mask_token=4150, exclude_mask_token=True)
 
 
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min])
@@ -183,7 +255,8 @@ def test_saves_only_per_token_tensors_besides_the_logits(discrete_backend):
 @pytest.mark.parametrize("token", [-1, 11, 2**32])
 def test_unchecked_token_gives_nan_in_its_row_only(discrete_backend, token, monkeypatch):
     """A GPU cannot check the tokens without synchronizing. On the CPU, this disables the check."""
-    monkeypatch.setattr("fmkernels.discrete.registered.check_token_range", lambda *_: None)
+    monkeypatch.setattr("fmkernels.discrete.token_losses.check_token_range", lambda *_: None)
+    monkeypatch.setattr("fmkernels.discrete.chunked_loss.can_read_values", lambda *_: False)
     logits, data, x_t, t = make_inputs()
     data[0, 0] = x_t[1, 2] = token
     losses, gradient = compute_loss_and_gradient(generalized_kl_loss, logits, data, x_t, t, reduction="none")

@@ -15,3 +15,4 @@ def test_kernels_compile_for_every_target_with_wide_accesses():
     # In each iteration a thread loads 16 bf16 logits, and in the backward pass also stores 16 gradients.
     assert (forward["wide_accesses"], backward["wide_accesses"]) == (2, 4)
     assert hopper["sliced"] == hopper["odd vocabulary"]
+    assert [kernel["wide_accesses"] for kernel in hopper["cross entropy"]] == [2, 4]

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import fmkernels as fm
+from fmkernels.backends.draw_options import DrawOptions
 from fmkernels.discrete import euler_step, interpolate
-from fmkernels.discrete.registered import redraw_tokens
+from fmkernels.discrete.draw import draw_tokens
 
 PATHS = [fm.LinearPath(), fm.CosinePath().reversed(), fm.PolynomialPath(0.5)]
 
@@ -60,7 +61,7 @@ def test_step_matches_reference(
         options.update(
             uncond=torch.randn(2, 4, size), guidance=2.0 if guidance == "number" else torch.rand(2)
         )
-        options["uncond"][0, :, :2] = -math.inf
+        options["uncond"][0, :, : min(2, size - 1)] = -math.inf
     if source != "none":
         options.update(corrector=1.5, source=0 if source == "mask" else torch.rand(size))
     results = []
@@ -68,6 +69,90 @@ def test_step_matches_reference(
         torch.manual_seed(size)
         results.append(ops.euler_step(x, logits, *times, **options))
     assert results[0].equal(results[1])
+
+
+@settings(max_examples=10)
+@given(
+    st.sampled_from([3, 40, 1500, 4500]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.sampled_from([0.3, 1.0, 4.0]),
+    st.sampled_from([None, 1, 2, 30, 10**6]),
+    st.sampled_from([1e-3, 0.5, 0.95, 1.0]),
+    st.sampled_from([1, 5000]),
+)
+def test_filtered_masked_step_matches_reference(
+    discrete_backend, size, dtype, temperature, top_k, top_p, mask_token
+):
+    x, logits = torch.tensor([[mask_token, 0, mask_token]]), (3 * torch.randn(1, 3, size)).to(dtype)
+    logits[..., 1], logits[0, 0, 3:20] = 9, torch.finfo(dtype).min
+    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "mask_token": mask_token}
+    results = []
+    for ops in (fm.discrete, fm.reference.discrete):
+        torch.manual_seed(size)
+        results.append(ops.euler_step(x, logits, 0.5, 1.0, **options))
+    assert results[0].equal(results[1]) and (results[0] != mask_token).all() and results[0][0, 1] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"top_p": 0.5}, [1, 1, 1, 1]),
+        ({"top_p": 0.8}, [1, 1, 2, 2]),
+        ({"top_p": 0.81}, [0, 1, 1, 2]),
+        ({"top_k": 2}, [1, 1, 2, 2]),
+        ({"top_k": 2, "top_p": 0.6}, [1, 1, 1, 1]),
+        ({"top_p": 0.6, "temperature": 0.5}, [1, 1, 1, 1]),
+    ],
+)
+def test_top_k_and_top_p_worked_values(discrete_backend, options, expected):
+    logits, quantiles = torch.tensor([0.2, 0.5, 0.3]).log(), torch.tensor([0, 0.62, 0.63, 0.99]).double()
+    tokens, _ = draw_tokens(torch.zeros(4).long(), quantiles, logits.expand(4, 3), DrawOptions(**options))
+    assert tokens.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("score", "expected"),
+    [("confidence", [0.2, 0.4]), ("margin", [0.2, 0]), ("entropy", [-1.029653, -1.054920])],
+)
+def test_scores_use_temperature_1_without_the_mask_token(discrete_backend, score, expected):
+    logits = torch.tensor([[0.2, 0.5, 0.3, 0, 7], [0.4, 0.2, 0.4, 0, 1], [math.nan] * 5]).log()
+    options = DrawOptions(temperature=3.0, mask_token=4, score=score)
+    _, scores = draw_tokens(torch.full((3,), 4), torch.tensor([0, 0, 1]).double(), logits, options)
+    assert_close(scores.float(), torch.tensor([*expected, -math.inf]))
+
+
+@pytest.mark.parametrize(
+    ("guidance", "expected"),
+    [
+        (2.0, [0.5, 0.18, 0.16, 0]),
+        (1.0, [0.5, 0.3, 0.2, 0]),
+        (0.5, [0, 0.15**0.5, 0.05**0.5, 0]),
+        (0.0, [0, 2, 1, 1]),
+    ],
+)
+def test_guidance_of_excluded_columns_ignores_the_offset(discrete_backend, guidance, expected):
+    offsets = torch.tensor([[0.0], [10], [-10]])
+    logits, uncond = (
+        torch.tensor([0.5, 0.3, 0.2, 0]).log() + offsets,
+        torch.tensor([0, 0.5, 0.25, 0.25]).log(),
+    )
+    expected = torch.tensor(expected) / sum(expected)
+    for quantile in (0.01, 0.99):
+        quantiles, options = torch.full((3,), quantile).double(), DrawOptions(score="confidence")
+        tokens, scores = draw_tokens(
+            torch.zeros(3).long(), quantiles, logits, options, uncond - offsets / 2, guidance
+        )
+        assert (tokens == (expected.cumsum(0) < quantile).sum()).all()
+        assert_close(scores.float(), expected[tokens])
+
+
+@pytest.mark.parametrize("is_tensor", [False, True])
+def test_step_to_the_data_endpoint_leaves_no_noise(is_tensor):
+    path = fm.AffinePath(lambda t: 0.9 * t, lambda t: 1 - 0.9 * t).reversed()
+    x, logits = torch.ones(2, 500).long(), torch.tensor([0, -math.inf]).expand(2, 500, 2)
+    end = torch.zeros(2) if is_tensor else 0.0
+    assert not euler_step(x, logits, 0.5, end, path=path).any()
+    assert euler_step(x, logits, end, end, path=path).all()
 
 
 def test_jump_probability_and_posterior(fast_backend):
@@ -92,7 +177,7 @@ def test_draw_resolves_the_tail(discrete_backend):
     logits = torch.full((9001,), -math.inf)
     logits[[1, 4095, 5000, 9000]] = torch.tensor([1e-12, 0.5, 0.5, 1e-12]).log()
     quantiles = torch.tensor([0, 0.9e-12, 1.1e-12, 0.51, 1 - 1.1e-12, 1 - 0.9e-12, 1], dtype=torch.float64)
-    actual = redraw_tokens(torch.full((7,), 77), quantiles, logits.expand(7, -1))
+    actual, _ = draw_tokens(torch.full((7,), 77), quantiles, logits.expand(7, -1), DrawOptions())
     assert actual.tolist() == [1, 1, 4095, 5000, 5000, 9000, 77]
 
 
@@ -132,6 +217,11 @@ def test_ops_compile_as_one_graph():
         (ValueError, r"\.reversed\(\)", lambda: {"t": torch.tensor([0.1, 0.7])}),
         (ValueError, "t_next must lie in", lambda: {"t_next": 1.5}),
         (ValueError, "temperature must be at least 0", lambda: {"temperature": -1}),
+        (ValueError, r"top_p must lie in \(0, 1\]", lambda: {"top_p": 0}),
+        (ValueError, r"top_p must lie in \(0, 1\]", lambda: {"top_p": 1.5}),
+        (ValueError, "top_k must be at least 1", lambda: {"top_k": 0}),
+        (ValueError, "mask_token must be at least 0", lambda: {"mask_token": -1}),
+        (ValueError, "source must be omitted", lambda: {"mask_token": 1, "source": 2}),
         (ValueError, "corrector requires source", lambda: {"corrector": 1}),
         (ValueError, "source must be a token from 0 to 299", lambda: {"corrector": 1, "source": 300}),
         (ValueError, r"source must have shape \[300\]", lambda: {"source": torch.ones(2)}),

@@ -63,6 +63,9 @@ CASES = {
     "discrete loss": lambda w, x: fm.discrete.generalized_kl_loss(
         w, x.tokens, x.noisy_tokens, x.t, weight=x.weight, mask=x.mask
     ),
+    "discrete loss with a head": lambda w, x: fm.discrete.masked_cross_entropy(
+        x.data, x.tokens, x.noisy_tokens, x.t, mask_token=1, mask=x.mask, head=lambda hidden: hidden @ w.T
+    ),
     "attention": compute_attention_tangent,
     "FlowMatching": lambda w, x: fm.FlowMatching().compute_loss(
         lambda x_t, t: w * x_t * t[:, None], x.data, noise=x.noise, t=x.t, mask=x.mask
@@ -76,7 +79,7 @@ CASES = {
 @pytest.mark.parametrize("route", ["kernel", "reference", "dispatcher"])
 @pytest.mark.parametrize("name", CASES)
 def test_gradient_equals_that_for_normal_tensors(name, route, request):
-    if name in ("discrete loss", "attention", "mean_flow_loss"):
+    if name in ("attention", "mean_flow_loss"):
         request.applymarker(pytest.mark.xfail(reason="does not call to_saveable yet"))
     w, normal = torch.randn(4, 3, requires_grad=True), make_inputs()
     with torch.inference_mode():

@@ -38,7 +38,7 @@ def make_token_arguments(requires_grad):
 
 def make_token_backward_arguments():
     tensors = make_token_arguments(requires_grad=False)
-    losses, statistics = torch.ops.fmkernels.generalized_kl(*tensors, False)
+    losses, statistics = torch.ops.fmkernels.token_losses(*tensors, False, False)
     return *tensors, statistics, torch.randn_like(losses), False
 
 
@@ -77,6 +77,13 @@ CASES = {
         *torch.randn(2, 2, 3, 5),
         *(None, 2.0, 0.8, False, False),
     ),
+    "token_losses": lambda: (*make_token_arguments(True), False, True),
+    "token_losses_backward": lambda: (*make_token_backward_arguments(), False),
+    "linear_token_losses": lambda: (
+        *(make_leaf(3, 2), make_leaf(5, 2), make_leaf(5), torch.randint(5, (3,)), torch.randint(5, (3,))),
+        *(torch.rand(3) < 0.7, torch.rand(3), [True] * 3, torch.float32, False, True),
+    ),
+    "draw_tokens": lambda: (*CASES["redraw_tokens"]()[:6], False, 0.8, 3, 0.9, 1, "margin", False),
     "attention_output": lambda: (*make_attention_inputs(), None, True, None, False),
     "attention_tangent": make_tangent_arguments,
     "ot_permutation": lambda: (*torch.randn(2, 6, 2), torch.arange(6) % 2, 2),

@@ -1,13 +1,14 @@
-"""The generalized KL loss of each token, and its gradient. Each kernel reads the logits once.
+"""The generalized KL loss or cross entropy of each token, and its gradient. A kernel reads the logits once.
 
 A row of an odd vocabulary, or of a slice, does not start at a 16-byte boundary. So each row is split into an
 aligned body, which is accessed in 128-bit vectors, and the few edge columns before and after it.
 The forward kernel saves the log-sum-exp over all columns but the data token's, as a maximum and a sum.
 Leaving that column out keeps 1 - p(data) accurate when p(data) rounds to 1.
+The cross entropy leaves the column of x_t out of the softmax, unless x_t is the data token.
 """
 
 import functools
-from typing import Any
+from typing import Literal
 
 import torch
 import triton
@@ -16,12 +17,11 @@ from torch import Tensor
 
 from fmkernels.backends.triton.launcher import Launcher
 from fmkernels.backends.triton.online_softmax import compute_exp, round_up_to_power_of_2, select_device
-from fmkernels.backends.triton.token_rows import compute_row_offset, view_as_rows
+from fmkernels.backends.triton.token_rows import FLOAT32_MIN, compute_row_offset, view_as_rows
 
 BLOCK_ELEMENTS, WARP_COUNT = 4096, 8
 ALIGNMENT = 8  # In elements. A row's body starts at a multiple of this, and its length is one too.
 VECTOR_WIDTH = tl.constexpr(8)
-FLOAT32_MIN = tl.constexpr(torch.finfo(torch.float32).min)
 _LAYOUT_ARGUMENTS = ["token_count", "column_count", "inner_count", "offset", "outer_stride", "inner_stride"]
 
 
@@ -86,6 +86,7 @@ def generalized_kl_forward_kernel(
     offset: tl.tensor,
     outer_stride: tl.tensor,
     inner_stride: tl.tensor,
+    IS_CROSS_ENTROPY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
@@ -99,7 +100,9 @@ def generalized_kl_forward_kernel(
         row_offset, column_count, ALIGNMENT
     )
     row_ptr = logits_ptr + row_offset
-    data_logit, x_t_logit = load_logits(row_ptr + data, is_valid), load_logits(row_ptr + x_t, is_valid)
+    data_logit = load_logits(row_ptr + data, is_valid)
+    if IS_CROSS_ENTROPY:
+        is_edge &= edge_column != x_t
     edge_logits = load_logits(row_ptr + edge_column, is_valid & is_edge & (edge_column != data))
 
     # Each vector has its own running maximum and sum, so the loop needs no communication between threads.
@@ -110,6 +113,8 @@ def generalized_kl_forward_kernel(
         index = block_index * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         logits = load_logits(logits_ptr + body_offset + index, is_valid & (index < body_length))
         logits = tl.where(index == data - head_length, -float("inf"), logits)
+        if IS_CROSS_ENTROPY:
+            logits = tl.where(index == x_t - head_length, -float("inf"), logits)
         vectors = tl.reshape(logits, (ROWS, COLUMNS // VECTOR_WIDTH, VECTOR_WIDTH))
         new_max = tl.maximum(running_max, tl.max(vectors, 2))
         running_sum *= compute_exp(running_max - new_max)
@@ -124,8 +129,10 @@ def generalized_kl_forward_kernel(
     # -log1p(-complement): dividing by the rounded difference cancels its rounding error.
     rounded = 1 - complement
     small_nll = tl.where(rounded == 1, complement, tl.log(rounded) * complement / (rounded - 1))
-    data_nll = tl.where(complement < 0.5, small_nll, (row_max - data_logit) + tl.log(total_mass))
-    loss = tl.where(data == x_t, complement, data_nll - tl.exp(x_t_logit - row_max) / total_mass)
+    loss = tl.where(complement < 0.5, small_nll, (row_max - data_logit) + tl.log(total_mass))
+    if not IS_CROSS_ENTROPY:
+        p_x_t = tl.exp(load_logits(row_ptr + x_t, is_valid) - row_max) / total_mass
+        loss = tl.where(data == x_t, complement, loss - p_x_t)
     tl.store(
         loss_ptr + token,
         tl.where(is_valid, loss, tl.where(is_selected, float("nan"), 0.0)),
@@ -168,6 +175,7 @@ def generalized_kl_backward_kernel(
     gradient_outer_stride: tl.tensor,
     gradient_inner_stride: tl.tensor,
     SAME_ALIGNMENT: tl.constexpr,
+    IS_CROSS_ENTROPY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
@@ -190,18 +198,28 @@ def generalized_kl_backward_kernel(
 
     # A row that is not read has the logits (-inf, ...), and these defaults make its softmax terms finite.
     row_ptr = logits_ptr + row_offset
-    data_logit, x_t_logit = load_logits(row_ptr + data, is_valid), load_logits(row_ptr + x_t, is_valid)
+    data_logit = load_logits(row_ptr + data, is_valid)
     other_max = tl.load(statistics_ptr + 2 * token, is_valid, other=0.0)
     other_sum = tl.load(statistics_ptr + 2 * token + 1, is_valid, other=1.0)
     grad_output = tl.load(grad_output_ptr + token, is_valid, other=0.0)
     grad_output = tl.where(is_selected & ~is_valid, float("nan"), grad_output)
     row_max, total_mass, complement = compute_softmax_terms(other_max, other_sum, data_logit)
-    p_data, p_x_t = tl.exp(data_logit - row_max) / total_mass, tl.exp(x_t_logit - row_max) / total_mass
-    scale = grad_output * tl.where(data == x_t, p_data, 1 + p_x_t) / total_mass
-    data_gradient = grad_output * tl.where(data == x_t, -p_data * complement, p_x_t * p_data - complement)
-    x_t_gradient = grad_output * p_x_t * p_x_t
+    if IS_CROSS_ENTROPY:
+        scale, data_gradient, x_t_gradient = (
+            grad_output / total_mass,
+            -grad_output * complement,
+            0 * grad_output,
+        )
+    else:
+        p_data = tl.exp(data_logit - row_max) / total_mass
+        p_x_t = tl.exp(load_logits(row_ptr + x_t, is_valid) - row_max) / total_mass
+        scale = grad_output * tl.where(data == x_t, p_data, 1 + p_x_t) / total_mass
+        data_gradient = grad_output * tl.where(data == x_t, -p_data * complement, p_x_t * p_data - complement)
+        x_t_gradient = grad_output * p_x_t * p_x_t
 
     logits = load_logits(row_ptr + edge_column, is_valid & is_edge)
+    # The gradient may overwrite the logits, and several threads load each of the values above.
+    tl.debug_barrier()
     gradient = compute_gradient(logits, edge_column, row_max, scale, data, data_gradient, x_t, x_t_gradient)
     tl.store(gradient_ptr + gradient_offset + edge_column, gradient, in_bounds & is_edge)
     data_index, x_t_index, block_index = data - head_length, x_t - head_length, 0
@@ -223,7 +241,7 @@ def _view_with_contiguous_columns(logits: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def get_launcher(
-    kernel: Any,
+    kernel: triton.JITFunction,
     device: torch.device,
     dtype: torch.dtype,
     has_mask: bool,
@@ -240,25 +258,33 @@ def get_launcher(
     )
 
 
-def _launch(kernel: Any, rows: Tensor, tensors: tuple, mask: Tensor | None, *gradient_layout: int) -> None:
+def _launch(
+    kernel: triton.JITFunction,
+    rows: Tensor,
+    tensors: tuple[Tensor, ...],
+    mask: Tensor | None,
+    *constants: int,
+) -> None:
     """Passes the logits as an aligned base and an offset: the JIT vectorizes only an aligned pointer."""
     (outer_count, inner_count, column_count), strides = rows.shape, rows.stride()[:2]
     base, offset = rows, rows.storage_offset() % ALIGNMENT
     if offset:
         base_shape = outer_count, inner_count, offset + column_count
         base = rows.as_strided(base_shape, (*strides, 1), rows.storage_offset() - offset)
-    layout = outer_count * inner_count, column_count, inner_count, offset, *strides, *gradient_layout
+    layout = outer_count * inner_count, column_count, inner_count, offset, *strides, *constants
     launcher = get_launcher(kernel, rows.device, rows.dtype, mask is not None, *layout)
     with select_device(rows):
         launcher.launch((base, *tensors) if mask is None else (base, *tensors, mask))
 
 
-def compute_losses(logits: Tensor, data: Tensor, x_t: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+def compute_losses(
+    logits: Tensor, data: Tensor, x_t: Tensor, mask: Tensor | None, is_cross_entropy: bool
+) -> tuple[Tensor, Tensor]:
     """Returns the [...] losses and the [..., 2] statistics. All but `logits` must be contiguous."""
     losses = torch.empty(data.shape, dtype=torch.float32, device=data.device)
     statistics = losses.new_empty((*data.shape, 2))
     rows = _view_with_contiguous_columns(logits)
-    _launch(generalized_kl_forward_kernel, rows, (data, x_t, losses, statistics), mask)
+    _launch(generalized_kl_forward_kernel, rows, (data, x_t, losses, statistics), mask, is_cross_entropy)
     return losses, statistics
 
 
@@ -267,23 +293,30 @@ def compute_logits_gradient(
     data: Tensor,
     x_t: Tensor,
     mask: Tensor | None,
+    is_cross_entropy: bool,
     statistics: Tensor,
     grad_output: Tensor,
-    allow_padding: bool,
+    layout: Literal["contiguous", "padded", "in_place"],
 ) -> Tensor:
-    """Returns the gradient to `logits`. It is contiguous unless `allow_padding`, which pads each row to
-    the alignment of the logits' row, so that sliced logits get vector stores too."""
+    """Returns the gradient to `logits`.
+
+    The "padded" layout gives each row the alignment of the logits' row, so that sliced logits get vector
+    stores too. "in_place" overwrites the logits, which must be a matrix with aligned, contiguous rows.
+    """
     rows = _view_with_contiguous_columns(logits)
     outer_count, inner_count, column_count = rows.shape
     offset = rows.storage_offset() % ALIGNMENT
     inner_stride = column_count + (rows.stride(1) - column_count) % ALIGNMENT * (inner_count > 1)
     outer_stride = inner_count * inner_stride
     outer_stride += (rows.stride(0) - outer_stride) % ALIGNMENT * (outer_count > 1)
-    is_padded = offset != 0 or outer_stride != inner_count * column_count
-    same_alignment = allow_padding or not is_padded
+    same_alignment = layout != "contiguous" or (offset == 0 and outer_stride == inner_count * column_count)
     if not same_alignment:
         offset, outer_stride, inner_stride = 0, inner_count * column_count, column_count
-    buffer = rows.new_empty(offset + outer_count * outer_stride)
+    if layout == "in_place":
+        buffer, (outer_stride, inner_stride, _) = rows, rows.stride()
+    else:
+        buffer = rows.new_empty(offset + outer_count * outer_stride)
     tensors = data, x_t, statistics, grad_output, buffer
-    _launch(generalized_kl_backward_kernel, rows, tensors, mask, outer_stride, inner_stride, same_alignment)
+    constants = outer_stride, inner_stride, same_alignment, is_cross_entropy
+    _launch(generalized_kl_backward_kernel, rows, tensors, mask, *constants)
     return buffer.as_strided(rows.shape, (outer_stride, inner_stride, 1), offset).view(logits.shape)

@@ -1,8 +1,11 @@
 """How the categorical kernels address [..., V] logits: as one row of V columns for each token."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+FLOAT32_MIN = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit

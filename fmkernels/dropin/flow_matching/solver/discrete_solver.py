@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fmkernels.discrete.registered import redraw_tokens
-from fmkernels.discrete.steps import check_source, compute_quantiles, draw_uniform
-from fmkernels.discrete.validation import check_logits, check_tokens
+from fmkernels.discrete.draw import draw_from_probabilities
+from fmkernels.discrete.steps import compute_quantiles, draw_uniform
+from fmkernels.discrete.validation import check_logits, check_source, check_tokens
 from fmkernels.dropin.flow_matching.path.mixture import MixtureDiscreteProbPath
 from fmkernels.dropin.flow_matching.solver.grid import ZERO_TO_ONE, OutputInterpolator, compute_step_times
 from fmkernels.dropin.flow_matching.solver.solver import Solver
@@ -19,10 +19,6 @@ from fmkernels.sampling.grids import validate_grid
 from fmkernels.sampling.loop import GridRule, run_loop
 
 type CorrectorStrength = float | Callable[[Tensor], Tensor | float]
-
-
-def _redraw_from_posterior(x: Tensor, posterior: Tensor, quantiles: Tensor) -> Tensor:
-    return redraw_tokens(x, quantiles, posterior, is_probability=True)
 
 
 def _step_with_corrector(
@@ -38,7 +34,7 @@ def _step_with_corrector(
     other_probability = (cdf[-1] - own_probability).clamp(min=0)
     noise_rate = source_rate * other_probability
     uniform, max_probability = draw_uniform(x, None), -(-data_rate - noise_rate).expm1()
-    x_1 = _redraw_from_posterior(x, posterior, compute_quantiles(uniform, max_probability, None))
+    x_1 = draw_from_probabilities(x, compute_quantiles(uniform, max_probability, None), posterior)
     # x_1 depends on `uniform`, so only the event `uniform < max_probability` is reused.
     rate = noise_rate + data_rate * (x_1 != x)
     is_jump = (uniform < max_probability) & (draw_uniform(x, None) * max_probability < -(-rate).expm1())
@@ -90,9 +86,9 @@ class MixtureDiscreteEulerSolver(Solver):
         data_rate = increment / (1 - schedule.alpha_t)
         if self.source_distribution_p is None or (not isinstance(strength, Tensor) and strength <= 0):
             quantiles = compute_quantiles(draw_uniform(x, None), -(-data_rate).expm1(), None)
-            return _redraw_from_posterior(x, posterior, quantiles)
+            return draw_from_probabilities(x, quantiles, posterior)
         source = self.source_distribution_p.to(x.device)
-        check_source("source_distribution_p", source, posterior)
+        check_source("source_distribution_p", source, x.device, posterior.shape[-1])
         strength = (strength + torch.zeros_like(time)).clamp(min=0)
         # At alpha_t = 0 the rate is infinite, but every token already follows the source.
         source_rate = (strength * increment / schedule.alpha_t).where(schedule.alpha_t > 0, 0)

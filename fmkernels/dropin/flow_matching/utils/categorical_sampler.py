@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fmkernels.discrete.registered import redraw_tokens
+from fmkernels.discrete.draw import draw_from_probabilities
 from fmkernels.discrete.steps import draw_uniform
 from fmkernels.discrete.validation import check_logits
 from fmkernels.ops import validation
@@ -17,4 +17,4 @@ def categorical(probs: Tensor) -> Tensor:
     check_logits("probs", probs, "the result", tokens)
     if probs.ndim == 1:
         return categorical(probs[None])[0]
-    return redraw_tokens(tokens, draw_uniform(tokens, None), probs, is_probability=True)
+    return draw_from_probabilities(tokens, draw_uniform(tokens, None), probs)

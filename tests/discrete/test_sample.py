@@ -78,11 +78,11 @@ def test_model_may_modify_its_arguments_and_reuse_its_output():
         x.fill_(99), t.mul_(1000)
         return types.SimpleNamespace(logits=buffer.copy_(torch.tensor([probability, 1 - probability]).log()))
 
-    x = torch.zeros(2000, 1, dtype=torch.long)
+    x = torch.arange(2000)[:, None] % 2
     options = {"model_kwargs": {"probability": 2 / 3}, "uncond_kwargs": {"probability": 0.5}}
     result = sample(model, x, steps=2, guidance=lambda t: 2.0 if t else 1.0, progress=True, **options)
     assert_frequencies(result, [0.8, 0.2])  # The last step redraws every token, at odds of 2^2 to 1.
-    assert call_times == [0, 0.5, 0.5] and not x.any()
+    assert call_times == [0, 0.5, 0.5] and x.equal(torch.arange(2000)[:, None] % 2)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,76 @@ def test_last_step_leaves_no_mask(steps, path):
     assert not sample(
         lambda x, t: logits.expand(*x.shape, 2), torch.ones(4, 50).long(), steps=steps, path=path
     ).any()
+
+
+def predict_equal_pair(x, t):
+    """The posterior for the data 00 or 11 where a token is the mask token 2, and uniform where it is not."""
+    other = x.flip(1)
+    is_known = (x == 2) & (other != 2)
+    return torch.nn.functional.one_hot(other, 3).where(is_known[..., None], torch.tensor([1, 1, 0])).log()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mask_token": 2}, {"source": 2}, {"source": [0.0, 0.0, 1.0]}], ids=str
+)
+def test_revealed_tokens_are_final(fast_backend, options):
+    options = {
+        key: torch.tensor(value) if isinstance(value, list) else value for key, value in options.items()
+    }
+    x = sample(predict_equal_pair, torch.full((6000, 2), 2), steps=64, **options)
+    assert (x != 2).all() and (x[:, 0] != x[:, 1]).float().mean() < 0.011  # The exact rate is 1 / 128.
+
+
+def test_mask_token_is_inferred_from_the_free_tokens_only(fast_backend):
+    x = torch.full((3000, 2), 2)
+    x[:100] = 1
+    result = sample(predict_equal_pair, x, steps=64, frozen=x == 1)
+    assert (result[:100] == 1).all() and (result[:, 0] != result[:, 1]).float().mean() < 0.015
+
+
+@pytest.mark.parametrize("x", [[0] * 31, [0] * 40 + [1]], ids=["too few", "not equal"])
+def test_other_sources_redraw_changed_tokens(x):
+    def model(x, t):
+        return torch.eye(3)[1 + int(t[0] > 0)].log().expand(*x.shape, 3)
+
+    assert (sample(model, torch.tensor([x]), steps=2) == 2).all()
+
+
+def test_constant_source_may_be_a_data_token(fast_backend):
+    logits = torch.tensor([0.7, 0.3]).log()
+    assert_frequencies(
+        sample(lambda x, t: logits.expand(*x.shape, 2), torch.zeros(4, 500).long(), steps=1), [0.7, 0.3]
+    )
+
+
+def test_schedule_below_1_leaves_no_mask():
+    path, logits = fm.AffinePath(lambda t: 0.999 * t, lambda t: 1 - 0.999 * t), torch.tensor([0.0, -math.inf])
+    assert not sample(
+        lambda x, t: logits.expand(*x.shape, 2), torch.ones(20, 1024).long(), steps=4, path=path
+    ).any()
+
+
+@pytest.mark.parametrize("mask_token", [1, 2], ids=["most probable column", "no column"])
+@pytest.mark.parametrize("corrector", [0.0, 2.0])
+def test_mask_token_never_remains_and_the_prompt_stays(discrete_backend, mask_token, corrector):
+    x, logits = torch.tensor([[0, mask_token, mask_token]] * 2), torch.tensor([0.0, 9.0])
+    options = {"times": [0, 0.3, 0.4], "mask_token": mask_token, "corrector": corrector, "trajectory": True}
+    states = sample(lambda x, t: logits.expand(*x.shape, 2), x, **options)
+    assert (states[-1] != mask_token).all() and not states[..., 0].any()
+
+
+def test_guidance_interval_skips_the_unconditional_calls():
+    call_times, x = [], torch.tensor([[1, 4, 4], [2, 3, 4]])
+
+    def uncond(x, t):
+        call_times.append(t[0].item())
+        return token_model(x, t, 1.0)
+
+    results = []
+    for guidance in (fm.Guidance(3.0, interval=(0.2, 0.6)), lambda t: 3.0 if 0.2 < t < 0.6 else 1.0):
+        torch.manual_seed(0)
+        results.append(sample(token_model, x, steps=4, guidance=guidance, uncond=uncond, trajectory=True))
+    assert results[0].equal(results[1]) and call_times == [0.25, 0.5] * 2
 
 
 def test_reads_no_tensor_on_the_host():
@@ -108,8 +178,17 @@ def test_reads_no_tensor_on_the_host():
         (ValueError, r"from noise to data.*reversed", {"steps": None, "times": [1, 0]}),
         (ValueError, "guidance requires uncond", {"guidance": 2.0}),
         (ValueError, "corrector requires source", {"corrector": lambda t: t}),
+        (ValueError, "order='margin' requires mask_token", {"order": "margin"}),
+        (ValueError, "block_size requires mask_token", {"block_size": 2}),
+        (ValueError, "order must be one of", {"order": "low_confidence", "mask_token": 0}),
+        (ValueError, "block_size must be at least 1", {"block_size": 0, "mask_token": 0}),
+        (ValueError, "steps must be at least.*2 steps for 3 blocks", {"block_size": 1, "mask_token": 0}),
+        (ValueError, "combined with corrector", {"order": "entropy", "mask_token": 0, "corrector": 1.0}),
+        (ValueError, "top_p must lie in", {"top_p": 0.0}),
+        (ValueError, "no rescale", {"guidance": fm.Guidance(2.0, rescale=0.5), "uncond": "first"}),
+        (TypeError, "head must be callable", {"head": 3}),
         (ValueError, "temperature must be at least 0", {"temperature": -1.0}),
-        (ValueError, "model_output must have its input's shape", {"model": lambda x, t: x.float()}),
+        (ValueError, "model_output must have x's shape", {"model": lambda x, t: x.float()}),
     ],
 )
 def test_bad_input(error, message, options):
