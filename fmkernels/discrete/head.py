@@ -11,6 +11,7 @@ from fmkernels.discrete.linear_losses import compute_linear_losses
 from fmkernels.discrete.rows import find_rows
 from fmkernels.discrete.token_losses import compute_token_losses
 from fmkernels.discrete.validation import check_logits
+from fmkernels.model.call import ModelCall
 from fmkernels.ops import validation
 from fmkernels.ops.tracing import can_read_values
 
@@ -45,9 +46,12 @@ def _is_unwrapped_linear(head: Head) -> TypeGuard[nn.Linear]:
 
 def apply_head(head: Head, hidden: Tensor) -> Tensor:
     """Returns the validated [N, V] logits of [N, H] hidden states."""
-    logits = head(hidden)
-    check_logits("head's output", logits, "its input", hidden[:, 0])
-    return logits
+
+    def check_output(_: str, logits: Tensor, __: str, rows: Tensor) -> None:
+        check_logits("head's output", logits, "its input", rows[:, 0])
+
+    call = ModelCall(head, hidden, check_output=check_output, output_attributes=("logits", "sample"))
+    return call.evaluate([hidden], (), False)[0][0]
 
 
 def compute_head_losses(

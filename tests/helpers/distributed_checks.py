@@ -252,6 +252,36 @@ def assert_function_matches_plain_network(name, wrap):
         assert_close((result, [*map(to_full_tensor, gradients)]), expected)
 
 
+def check_fused_head(wrap):
+    """The loss reads the head outside the model's forward pass, and rank 1 has no masked token."""
+
+    def compute_gradients(model, network, rank):
+        x = model_callers.make_inputs(rank)
+        x_t = x.tokens.masked_fill(x.tokens == 0, 4 * (1 - rank))
+        options = {"mask_token": 4, "head": network.head}
+        fm.discrete.masked_cross_entropy(model(x_t % 4), x.tokens, x_t, x.t, **options).backward()
+        return [to_full_tensor(parameter.grad) for parameter in network.parameters()]
+
+    plain = model_callers.Network()
+    plain.head = torch.nn.Linear(4, 4)
+    network = copy.deepcopy(plain)
+    actual = compute_gradients(wrap(network), network, dist.get_rank())
+    assert_close(actual, [gradient / 2 for gradient in compute_gradients(plain, plain, 0)])
+
+
+@register_check
+def check_discrete_head_under_ddp_and_fsdp2():
+    def shard_head_and_root(network):
+        fully_shard(network.head, mesh=create_mesh())
+        return fully_shard(network, mesh=create_mesh())
+
+    check_fused_head(DistributedDataParallel)
+    check_fused_head(shard_head_and_root)
+    check_fused_head(functools.partial(fully_shard, mesh=create_mesh()))
+    with pytest.raises(ValueError, match="head's weight is sharded"):
+        check_fused_head(functools.partial(fully_shard, mesh=create_mesh(), reshard_after_forward=True))
+
+
 for function_name in model_callers.FUNCTIONS:
     for label, wrapper in [("DDP", DistributedDataParallel), ("FSDP2", shard_block_and_root)]:
         CHECKS[f"{function_name} under {label}"] = functools.partial(

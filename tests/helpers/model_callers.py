@@ -75,6 +75,12 @@ LOSSES = {
     "mean_flow_loss, separate": lambda m, x: fm.mean_flow_loss(
         m, x.noise, x.data, x.r, x.t, separate_jvp=True
     ),
+    "discrete.generalized_kl_loss": lambda m, x: fm.discrete.generalized_kl_loss(
+        x.data, x.tokens, x.tokens.flip(0), x.t, head=m
+    ),
+    "discrete.masked_cross_entropy": lambda m, x: fm.discrete.masked_cross_entropy(
+        x.data, x.tokens.flip(0), x.tokens, x.t, mask_token=0, head=m
+    ),
 }
 SOLVERS = {
     "sample": lambda m, x: sample(m, x.noise),
@@ -87,6 +93,12 @@ SOLVERS = {
     "divergence": lambda m, x: fm.divergence(m, x.data, x.t, exact=True),
     "mean_flow_sample": lambda m, x: fm.mean_flow_sample(m, x.noise, steps=2),
     "discrete.sample": lambda m, x: fm.discrete.sample(m, x.tokens, steps=3, generator=x.generator, **GUIDED),
+    "discrete.sample, ordered": lambda m, x: fm.discrete.sample(
+        m, x.tokens, steps=2, mask_token=0, order="margin", block_size=2, generator=x.generator, **GUIDED
+    ),
+    "discrete.sample, head": lambda m, x: fm.discrete.sample(
+        lambda tokens, t: x.data, x.tokens, steps=3, mask_token=0, head=m, generator=x.generator
+    ),
     "ODESolver.sample": lambda m, x: dropin_solver.ODESolver(pass_positionally(m)).sample(
         x.noise, 0.5, "midpoint"
     ),
