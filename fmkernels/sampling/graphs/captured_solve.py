@@ -1,115 +1,203 @@
-"""One captured solve: its graph, and the buffers through which it reads inputs and seeds."""
+"""One captured solve: its graph, the state that it was captured with, and the buffers of its inputs."""
 
-import copy
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
 from fmkernels._torch_compat import get_version
 from fmkernels.ops.lazy import LazyNoise
-from fmkernels.ops.noise import lazy_noise
+from fmkernels.ops.noise import draw_seed
+from fmkernels.sampling.graphs import inspection
+from fmkernels.sampling.graphs.arguments import Arguments
+from fmkernels.sampling.graphs.objects import get_storage_address, is_dense
 from fmkernels.sampling.graphs.runtime import GraphRuntime
-from fmkernels.sampling.graphs.signature import Signature
+from fmkernels.sampling.graphs.snapshot import Snapshot
 
 
-def _clone_result(result: Any) -> Any:
+def _clone_result(result: object) -> object:
     if isinstance(result, dict):
         return {key: _clone_result(value) for key, value in result.items()}
     if isinstance(result, (tuple, list)):
         items = [_clone_result(value) for value in result]
         return type(result)(items) if type(result) in (tuple, list) else type(result)(*items)
-    return result.clone()
+    return result.clone() if isinstance(result, Tensor) else result
 
 
-def _materialize(value: Tensor | LazyNoise) -> Tensor:
-    return value.tensor() if isinstance(value, LazyNoise) else value
+class DefaultNoise:
+    """The source of a captured solve's noise. A graph advances the default generator by itself."""
+
+    graph_generator: torch.Generator | None = None
+
+    def get_options(self, is_captured: bool) -> dict[str, object]:
+        """Returns the keyword arguments that make the inspected or the captured solve draw from this."""
+        return {}
+
+    def replay(self, graph: torch.cuda.CUDAGraph, generator: torch.Generator) -> None:
+        """Replays `graph`, and consumes `generator` exactly as an eager solve does."""
+        graph.replay()
 
 
-class CapturedSolve:
-    """Call `warm_up`, then `capture`, then `replay` any number of times, all without autograd.
+class DeviceGeneratorNoise(DefaultNoise):
+    """A graph is bound to one generator, which takes the state of the caller's for each replay."""
 
-    Args:
-        solve: Called with `arguments` as keywords, and with one keyword for its source of randomness.
-        arguments: The arguments of the first call.
-        signature: The signature of `arguments`, with its inputs collected.
-        uses_lazy_noise: Whether `solve` takes `noise_sampler=`. Otherwise it draws from `generator=`.
-    """
+    graph_generator: torch.Generator
 
-    def __init__(
-        self,
-        solve: Callable[..., Any],
-        arguments: dict[str, Any],
-        signature: Signature,
-        uses_lazy_noise: bool,
-    ) -> None:
-        self._device, self._uses_lazy_noise = signature.device, uses_lazy_noise
-        self._first_call: Any = solve, arguments, signature
-        self._buffers: list[Tensor] = []
-        self._written_indices: list[int] = []
-        self._seed_count = 0
-        self._generator: torch.Generator | None = None
+    def __init__(self, device: torch.device) -> None:
+        self.graph_generator = torch.Generator(device)
 
-    def _bind_new_buffers(self) -> Callable[..., Any]:
-        """Returns `solve`, bound to a copy of the arguments that holds new buffers for their tensors.
+    def get_options(self, is_captured: bool) -> dict[str, object]:
+        return {"generator": self.graph_generator}
 
-        The warm-up and the capture each get a copy, since a model may cache results in or by its arguments.
-        """
-        solve, arguments, signature = self._first_call
-        with torch.inference_mode(False):  # An inference tensor could not be written outside that mode.
-            self._buffers = [_materialize(value).detach().clone() for value in signature.inputs]
-        replacements = {id(value): value for value in signature.shared}
-        replacements |= {id(value): buffer for value, buffer in zip(signature.inputs, self._buffers)}
-        return functools.partial(solve, **copy.deepcopy(arguments, replacements))
+    def replay(self, graph: torch.cuda.CUDAGraph, generator: torch.Generator) -> None:
+        self.graph_generator.set_state(generator.get_state())
+        graph.replay()
+        generator.set_state(self.graph_generator.get_state())
 
-    def _copy_written_inputs(self, inputs: list[Any]) -> None:
-        """A model's in-place write to an argument, such as a preallocated cache, must reach the caller."""
-        for index in self._written_indices:
-            inputs[index].copy_(self._buffers[index])
 
-    def warm_up(self, inputs: list[Any], generator: torch.Generator | None) -> Any:
-        """Solves eagerly and returns the result. This compiles the kernels, which a capture cannot do."""
+class HostGeneratorNoise(DefaultNoise):
+    """A CPU generator draws the seeds of a solve's lazy noise before each replay."""
 
-        def draw_noise(like: Tensor) -> LazyNoise:
-            self._seed_count += 1
-            return lazy_noise(like, generator=generator)
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._seed_count = device, 0
 
-        solve = self._bind_new_buffers()
-        versions = list(map(get_version, self._buffers))
-        result = solve(noise_sampler=draw_noise) if self._uses_lazy_noise else solve(generator=generator)
-        self._written_indices = [
-            i for i, buffer in enumerate(self._buffers) if get_version(buffer) != versions[i]
-        ]
-        self._copy_written_inputs(inputs)
-        return _clone_result(result)
+    def _count_seed(self, like: Tensor) -> LazyNoise:
+        self._seed_count += 1
+        return LazyNoise(torch.zeros((), dtype=torch.int64, device=self._device), like.shape)
 
-    def capture(self, runtime: GraphRuntime, has_generator: bool) -> None:
-        solve, self._first_call = self._bind_new_buffers(), None
+    def get_options(self, is_captured: bool) -> dict[str, object]:
+        if not is_captured:
+            self._seed_count = 0
+            return {"noise_sampler": self._count_seed}
         with torch.inference_mode(False):
             # The second column keeps each seed 16-byte aligned, as the seeds of the warm-up were.
             self._seeds = torch.zeros(self._seed_count, 2, dtype=torch.int64, device=self._device)[:, 0]
         seeds = iter(self._seeds)
-        if self._uses_lazy_noise:
-            random: dict[str, Any] = {"noise_sampler": lambda like: LazyNoise(next(seeds), like.shape)}
-        else:
-            self._generator = torch.Generator(self._device) if has_generator else None
-            random = {"generator": self._generator}
-        self._graph, self._result = runtime.capture(lambda: solve(**random), self._generator)
+        return {"noise_sampler": lambda like: LazyNoise(next(seeds), like.shape)}
 
-    def replay(self, inputs: list[Any], generator: torch.Generator | None) -> Any:
-        """Consumes `generator`, or the default generator, exactly as an eager solve does."""
-        for buffer, value in zip(self._buffers, inputs):
-            buffer.copy_(_materialize(value))
-        if self._seed_count:
-            seeds = [lazy_noise(self._seeds, generator=generator).seed for _ in range(self._seed_count)]
+    def replay(self, graph: torch.cuda.CUDAGraph, generator: torch.Generator) -> None:
+        if seeds := [draw_seed(generator.device, generator) for _ in range(self._seed_count)]:
             self._seeds.copy_(torch.stack(seeds), non_blocking=True)
-        if self._generator is not None and generator is not None:
-            self._generator.set_state(generator.get_state())
-            self._graph.replay()
-            generator.set_state(self._generator.get_state())
-        else:
-            self._graph.replay()
-        self._copy_written_inputs(inputs)
+        graph.replay()
+
+
+class CapturedSolve:
+    """Call `capture` once, and then `replay` with any arguments that `matches`, all without autograd.
+
+    Attributes:
+        call_key: The key of the arguments and the settings that it was captured with.
+        state_key: The key of the snapshot that it was captured with.
+        last_state_key: That of the latest snapshot.
+    """
+
+    def __init__(self, runtime: GraphRuntime, noise: DefaultNoise, settings: Hashable) -> None:
+        self._runtime, self._noise, self._settings = runtime, noise, settings
+        self._snapshot: Snapshot | None = None
+        self.replay_count = 0
+
+    def capture(
+        self,
+        solve: Callable[..., object],
+        arguments: Arguments,
+        state: inspection.SolveState,
+        generator: torch.Generator | None,
+    ) -> object:
+        """Returns the result of an eager solve, which also compiles the kernels, as a capture cannot.
+
+        Each solve gets a new copy of the arguments, since a model may cache results in or by its arguments.
+        """
+        first_regions, first_buffers = arguments.regions, arguments.create_buffers()
+        versions = list(map(get_version, first_buffers))
+        generator_option = {} if generator is None else {"generator": generator}
+        result = solve(**arguments.copy_values(first_buffers), **generator_option)
+
+        arguments = Arguments(arguments.values, arguments.device)  # The solve may have set an attribute.
+        inspected = inspection.inspect_solve(
+            lambda **values: solve(**values, **self._noise.get_options(False)), arguments, state
+        )
+        self._record_memory_use(inspected)
+        self._check_aliases(arguments)
+        written_addresses = {arguments.regions[index].data_ptr() for index in self._written_indices}
+        for region, buffer, version in zip(first_regions, first_buffers, versions):
+            if get_version(buffer) != version or region.data_ptr() in written_addresses:
+                region.copy_(buffer)
+
+        self._buffers = arguments.create_buffers()
+        values = arguments.copy_values(self._buffers) | self._noise.get_options(True)
+        self._capture_graph(functools.partial(solve, **values))
+        self._state = inspected.state
+        self.state_key = self.last_state_key = inspected.snapshot.key
+        self._snapshot = self._state.take_snapshot()
+        inspection.check_unchanged(self.state_key, self._snapshot.key)
+        self.call_key = self._settings, arguments.key
+        self._aliases = self._find_aliases(self._snapshot, arguments)
+        return result
+
+    def _record_memory_use(self, inspected: inspection.Inspection) -> None:
+        monitor, buffer_addresses = inspected.monitor, inspected.buffer_addresses
+        self._constants = monitor.constants
+        self._written_indices = [i for i, x in enumerate(buffer_addresses) if x in monitor.written_addresses]
+        self._used_addresses = monitor.external_tensors.keys() - buffer_addresses
+        self._written_addresses = monitor.written_addresses.difference(buffer_addresses)
+        # The graph also reads tensors that no snapshot reaches, such as those in a library's cache.
+        watched = {get_storage_address(x) for x in inspected.snapshot.watchlist.tensors if is_dense(x)}
+        self._unwatched_tensors = [monitor.external_tensors[x] for x in self._used_addresses - watched]
+
+    def _capture_graph(self, solve: Callable[[], object]) -> None:
+        def run_solve() -> object:
+            with self._constants.substitute() if self._constants else contextlib.nullcontext():
+                return solve()
+
+        try:
+            with torch.compiler.set_stance("eager_on_recompile"):  # A capture cannot compile.
+                self._graph, self._result = self._runtime.capture(run_solve, self._noise.graph_generator)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise RuntimeError(
+                "the solve ran eagerly, but could not be captured in a CUDA graph. The usual cause is an op "
+                "that synchronizes with the host, and the traceback above shows its line. The error was: "
+                + str(error).partition("\n")[0]
+            ) from error
+
+    @staticmethod
+    def _find_aliases(snapshot: Snapshot, arguments: Arguments) -> list[int | None]:
+        """Returns the index in `snapshot` of each object in `arguments`, since a model may test identity."""
+        return [snapshot.visited.get(id(value), (None,))[0] for value in arguments.containers]
+
+    def _check_aliases(self, arguments: Arguments) -> None:
+        """A graph reads a copy of each argument, so it would not see a write through another reference."""
+        if not (self._written_indices or self._written_addresses):
+            return
+        for index, region in enumerate(arguments.regions):
+            conflicts = self._used_addresses if index in self._written_indices else self._written_addresses
+            if get_storage_address(region) in conflicts:
+                raise RuntimeError(
+                    f"an argument of shape {list(region.shape)} shares memory with a tensor of the model, "
+                    "and the solve writes that memory. Pass a copy, or let the model use only its own tensor."
+                )
+
+    def matches(self, arguments: Arguments) -> bool:
+        """Whether the state is as it was in the capture. The caller has compared `call_key`."""
+        if self._snapshot is None or not self._snapshot.is_current():
+            snapshot = self._state.take_snapshot()
+            self._snapshot = snapshot if snapshot.key == self.state_key else None
+            self.last_state_key = snapshot.key
+        return self._snapshot is not None and self._find_aliases(self._snapshot, arguments) == self._aliases
+
+    def release_stale_snapshot(self) -> None:
+        """A snapshot keeps what it watches alive, such as weights that have been replaced."""
+        if self._snapshot is not None and not self._snapshot.is_current():
+            self._snapshot = None
+
+    def replay(self, arguments: Arguments, generator: torch.Generator | None) -> object:
+        self._check_aliases(arguments)
+        self.replay_count += 1
+        for buffer, region in zip(self._buffers, arguments.regions):
+            buffer.copy_(region)
+        self._noise.replay(self._graph, generator)  # type: ignore[arg-type]
+        for index in self._written_indices:  # A write to an argument, such as a cache, must reach the caller.
+            arguments.regions[index].copy_(self._buffers[index])
         return _clone_result(self._result)

@@ -4,12 +4,13 @@ import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
 
 import torch
 
 from fmkernels import backends
 from fmkernels._torch_compat import release_capture_pool
+
+type _Pool = tuple[int, int]
 
 
 def read_global_settings(device: torch.device) -> Hashable:
@@ -17,18 +18,28 @@ def read_global_settings(device: torch.device) -> Hashable:
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     return (
         device,
-        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+        *[torch.is_autocast_enabled(name) and torch.get_autocast_dtype(name) for name in ("cuda", "cpu")],
         backends.get_forced_backend(),
         torch.get_default_dtype(),
-        torch.are_deterministic_algorithms_enabled(),
         cuda.matmul.fp32_precision,
         cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        cudnn.rnn.fp32_precision,  # type: ignore[attr-defined]
+        torch.are_deterministic_algorithms_enabled(),
+        cuda.matmul.allow_fp16_accumulation,
+        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        cuda.matmul.allow_fp16_reduced_precision_reduction_split_k,
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        cuda.matmul.allow_bf16_reduced_precision_reduction_split_k,
+        cuda.preferred_blas_library(),
+        cuda.preferred_linalg_library(),
         cudnn.enabled,
+        cudnn.benchmark,
         cudnn.deterministic,
         cuda.flash_sdp_enabled(),
         cuda.mem_efficient_sdp_enabled(),
         cuda.cudnn_sdp_enabled(),
         cuda.math_sdp_enabled(),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
     )
 
 
@@ -37,7 +48,6 @@ class GraphRuntime:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream = torch.cuda.Stream(device)
         self._last_use = torch.cuda.Event()
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
@@ -63,7 +73,9 @@ class GraphRuntime:
         """Blocks until no graph is running, so that its buffers can be freed."""
         self._last_use.synchronize()
 
-    def capture(self, solve: Callable[[], Any], generator: torch.Generator | None) -> tuple[Any, Any]:
+    def capture[Result](
+        self, solve: Callable[[], Result], generator: torch.Generator | None
+    ) -> tuple[torch.cuda.CUDAGraph, Result]:
         """Records `solve` without running its kernels. Returns the graph, and the result that a replay fills.
 
         `generator` is one that the solve draws from, besides the default generator.
@@ -71,9 +83,13 @@ class GraphRuntime:
         torch.cuda.synchronize()  # After this no graph is running, so the caller may evict one.
         torch.cuda.empty_cache()  # The graph's pool cannot use or free cached blocks during the capture.
         live_graph = next(iter(self._graphs), None)  # A pool exists only as long as one of its graphs does.
-        pool = torch.cuda.graph_pool_handle() if live_graph is None else live_graph.pool()
+        if (
+            live_graph is None
+        ):  # cuBLAS allocates a stream's workspace in the pool, so each pool has a stream.
+            self._stream, self._pool = torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
+        pool = self._pool
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream), _isolate_capture():
+        with torch.cuda.stream(self._stream), isolate_solve():
             _begin_capture(graph, pool, generator)
             try:
                 result = solve()
@@ -86,7 +102,7 @@ class GraphRuntime:
         self._graphs.add(graph)
         return graph, result
 
-    def _end_capture(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    def _end_capture(self, graph: torch.cuda.CUDAGraph, pool: _Pool) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
@@ -100,7 +116,9 @@ class GraphRuntime:
             raise
 
 
-def _begin_capture(graph: torch.cuda.CUDAGraph, pool: Any, generator: torch.Generator | None) -> None:
+def _begin_capture(
+    graph: torch.cuda.CUDAGraph, pool: _Pool | None, generator: torch.Generator | None
+) -> None:
     # This allocates each generator's offset tensor, which later replays write in and out of inference mode.
     with torch.inference_mode(False):
         if generator is not None and torch.__version__ < "2.12":  # Later versions register it on first use.
@@ -109,9 +127,11 @@ def _begin_capture(graph: torch.cuda.CUDAGraph, pool: Any, generator: torch.Gene
 
 
 @contextlib.contextmanager
-def _isolate_capture() -> Iterator[None]:
-    """Pauses the garbage collector, since destroying another graph would invalidate the capture. Also empties
-    autocast's cache of cast weights, so that the graph makes its own casts and shares none."""
+def isolate_solve() -> Iterator[None]:
+    """Pauses the garbage collector, whose finalizers are no part of a solve and could invalidate a capture.
+
+    It also empties autocast's cache of cast weights, so that the solve makes its own casts and shares none.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     torch.clear_autocast_cache()

@@ -3,23 +3,28 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Collection, Hashable, Sequence
+import warnings
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fmkernels.model.structure import Structure
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
-from fmkernels.sampling.graphs import runtime as graph_capture
+from fmkernels.sampling.graphs import captured_solve, runtime
+from fmkernels.sampling.graphs.arguments import Arguments
 from fmkernels.sampling.graphs.captured_solve import CapturedSolve
-from fmkernels.sampling.graphs.signature import Opaque, Signature
+from fmkernels.sampling.graphs.executed_code import ExecutedCode
+from fmkernels.sampling.graphs.inspection import SolveState, inspect_solve
+from fmkernels.sampling.graphs.snapshot import Scope, find_difference
 from fmkernels.sampling.solve import sample
 
 # A process can run one capture at a time, and a capture locks the default generator against replays too.
 _lock = threading.RLock()
 
+_UNUSED_GRAPH_WARNING_COUNT = 4
 _UNSUPPORTED_OPTIONS = {
     "callback": "a Python callback does not run during a replay; use trajectory=True",
     "progress": "a progress bar is a Python callback, which does not run during a replay",
@@ -28,37 +33,41 @@ _UNSUPPORTED_OPTIONS = {
 }
 
 
-class _GraphCache(Opaque):
-    """A sampler's mutable state. It is opaque, so that a model may hold its own sampler as an attribute."""
+def _check_options(options: dict[str, Any]) -> None:
+    if options.get("method") == "dopri5":
+        raise ValueError(
+            "GraphSampler requires a fixed-step method: method='dopri5' reads its error on the host to "
+            "choose each step"
+        )
+    for name, reason in _UNSUPPORTED_OPTIONS.items():
+        if options.get(name):
+            raise ValueError(f"GraphSampler does not support {name}: {reason}")
+    validation.check_generator(options.get("generator"))
 
-    def __init__(self) -> None:
-        self.solves: dict[Hashable, CapturedSolve] = {}  # From least to most recently used.
-        self.runtimes: dict[torch.device, graph_capture.GraphRuntime] = {}
-        self.state: Signature | None = None
 
-    def __reduce__(self) -> tuple:
-        """A copied or unpickled sampler starts with no graphs."""
-        return _GraphCache, ()
+def _find_device(x: object) -> torch.device | None:
+    first_leaf = x if isinstance(x, (Tensor, LazyNoise)) else Structure(x).flatten("x", x)[0]
+    return first_leaf.device if isinstance(first_leaf, (Tensor, LazyNoise)) else None
 
 
 class GraphSampler:
     """Runs `sample` from a CUDA graph, which removes the launch overhead of the model and the solver.
 
-    The first call with a new signature solves eagerly and captures a graph; later ones copy their tensors in
-    and replay it. The signature covers shapes, Python arguments, autocast, and the attributes, parameter
-    addresses and buffer addresses of every submodule. On other devices, each call runs `sample`.
+    The first call with a new signature solves eagerly and captures a graph. Later calls copy their tensors in
+    and replay it. The signature covers the arguments, torch's settings, and every attribute and variable that
+    the model can reach. On other devices, each call runs `sample`.
 
     Args:
-        model: An `nn.Module` or one of its bound methods. Any other callable requires `dependencies`.
-        dependencies: The modules, tensors and other objects that `model`, `uncond` and `transform` read, if
-            those are functions. They are watched for changes too.
-        ignore_attributes: Names of attributes that do not affect the result, such as a call counter.
+        model: A module or any other callable, as in `sample`.
+        dependencies: More objects to watch for changes, such as tensors that only a C extension reads.
+        ignore_attributes: Names of attributes and variables that do not affect the result, such as a counter.
         max_graphs: The number of graphs to keep. The least recently used one is evicted.
-        sample_function: `fm.sample`, or `fm.discrete.sample` for tokens.
+        sample_function: `fm.sample`, `fm.discrete.sample`, `fm.mean_flow_sample`, or the `sample` method of
+            a `FlowMatching` or a `MeanFlow`.
         **sample_options: Its keyword arguments. A call may override or add to them.
 
     Raises:
-        TypeError: If a function is given without `dependencies`, or an option is unknown.
+        TypeError: If an argument has the wrong type, or an option is unknown.
         ValueError: If an option cannot be captured: dopri5, `callback`, `progress`, `noise_sampler` or
             `differentiable`.
 
@@ -72,13 +81,13 @@ class GraphSampler:
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Callable[..., object],
         *,
-        dependencies: Sequence[Any] | None = None,
+        dependencies: Sequence[object] | None = None,
         ignore_attributes: Collection[str] = (),
         max_graphs: int = 8,
-        sample_function: Callable[..., Any] = sample,
-        **sample_options: Any,
+        sample_function: Callable[..., object] = sample,
+        **sample_options: object,
     ) -> None:
         validation.check_callable("model", model)
         validation.check_callable("sample_function", sample_function)
@@ -90,32 +99,18 @@ class GraphSampler:
         if isinstance(ignore_attributes, str) or not isinstance(ignore_attributes, Collection):
             raise TypeError(f"ignore_attributes must be a list of names; got {ignore_attributes!r}")
         inspect.signature(sample_function).bind_partial(model, None, **sample_options)
+        _check_options(sample_options)
         self._model, self._dependencies, self._options = model, dependencies, sample_options
-        self._check_options({"model": model, **sample_options})
         self._ignored_names = frozenset(ignore_attributes)
         self._max_graphs, self._sample_function = max_graphs, sample_function
-        self._cache = _GraphCache()
+        self._solves: list[CapturedSolve] = []  # From most to least recently used.
+        self._runtimes: dict[torch.device, runtime.GraphRuntime] = {}
 
-    def _check_options(self, options: dict[str, Any]) -> None:
-        if options.get("method") == "dopri5":
-            raise ValueError(
-                "GraphSampler requires a fixed-step method: method='dopri5' reads its error on the host to "
-                "choose each step"
-            )
-        for name, reason in _UNSUPPORTED_OPTIONS.items():
-            if options.get(name):
-                raise ValueError(f"GraphSampler does not support {name}: {reason}")
-        validation.check_generator(options.get("generator"))
-        for name in ("model", "uncond", "transform") if self._dependencies is None else ():
-            function = options.get(name)
-            if callable(function) and not isinstance(getattr(function, "__self__", function), nn.Module):
-                raise TypeError(
-                    f"{name} must be an nn.Module or one of its bound methods, since a function may read "
-                    "tensors that GraphSampler cannot see. Or list the modules and tensors that it reads in "
-                    "dependencies=, which may be empty."
-                )
+    def __getstate__(self) -> dict[str, object]:
+        """A copied or unpickled sampler starts with no graphs."""
+        return vars(self) | {"_solves": [], "_runtimes": {}}
 
-    def __call__(self, x: Any, **options: Any) -> Any:
+    def __call__(self, x: Any, **options: object) -> Any:
         """Returns `sample(model, x, **sample_options | options)`, in new tensors.
 
         Args:
@@ -124,87 +119,117 @@ class GraphSampler:
                 and `generator`. Tensors in them are copied in, so new values need no new graph.
 
         Raises:
-            RuntimeError: If the model synchronizes with the host, or changes an attribute in every solve.
+            RuntimeError: If the solve cannot be captured, as in `check`.
         """
-        self._check_options(options)
-        first_leaf = x if isinstance(x, Tensor) else Structure(x).flatten("x", x)[0]
-        if self._sample_function is sample and isinstance(x, Tensor) and not x.is_floating_point():
-            raise TypeError(f"x has dtype {x.dtype}; for tokens, pass sample_function=fm.discrete.sample")
-        if not (
-            isinstance(first_leaf, (Tensor, LazyNoise))
-            and graph_capture.GraphRuntime.can_capture(first_leaf.device)
-        ):
+        self._check_call(x, options)
+        device = _find_device(x)
+        if device is None or not runtime.GraphRuntime.can_capture(device):
             return self._sample_function(self._model, x, **self._options | options)
-        device, uses_lazy_noise = first_leaf.device, first_leaf.dtype.is_floating_point
-        arguments = {"x": x, **dict(sorted(options.items()))}
-        generator = arguments.pop("generator", self._options.get("generator"))
-        if isinstance(times := arguments.get("times", self._options.get("times")), Tensor):
-            arguments["times"] = tuple(times.tolist())  # The solver reads the grid on the host.
-        has_generator = generator is not None and not uses_lazy_noise
-        if has_generator and generator.device.type != device.type:
-            raise ValueError(f"generator is on device {generator.device}, but x is on {device}")
-        settings, cache = (has_generator, graph_capture.read_global_settings(device)), self._cache
-        signature = Signature(arguments, device, self._ignored_names, collect_inputs=True)
+        arguments, generator = self._collect_arguments(x, options, device)
+        settings = generator is not None and generator.device.type, runtime.read_global_settings(device)
         with _lock, torch.no_grad():
-            if device not in cache.runtimes:
-                cache.runtimes[device] = graph_capture.GraphRuntime(device)
-            with cache.runtimes[device].acquire():
-                key = self._read_state(device).key, signature.key, settings
-                if (captured := cache.solves.pop(key, None)) is not None:
-                    cache.solves[key] = captured
-                    return captured.replay(signature.inputs, generator)
-                fixed_options = {name: value for name, value in self._options.items() if name != "generator"}
-                solve = functools.partial(self._sample_function, self._model, **fixed_options)
-                captured = CapturedSolve(solve, arguments, signature, uses_lazy_noise)
-                result = captured.warm_up(signature.inputs, generator)
-                # The warm-up may have filled a cache in a module among the arguments.
-                signature = Signature(arguments, device, self._ignored_names, collect_inputs=True)
-                cache.solves[self._capture(captured, device, has_generator), signature.key, settings] = (
-                    captured
+            if device not in self._runtimes:
+                self._runtimes[device] = runtime.GraphRuntime(device)
+            with self._runtimes[device].acquire():
+                candidates = [solve for solve in self._solves if solve.call_key == (settings, arguments.key)]
+                for captured in candidates:
+                    if captured.matches(arguments):
+                        self._solves.remove(captured)
+                        self._solves.insert(0, captured)
+                        return captured.replay(arguments, generator)
+                self._warn_of_unused_graphs(candidates)
+                noise = self._select_noise(device, generator, self._options | options)
+                captured = CapturedSolve(self._runtimes[device], noise, settings)
+                result = captured.capture(
+                    self._bind_options(), arguments, self._get_state(arguments), generator
                 )
-                if len(cache.solves) > self._max_graphs:
-                    del cache.solves[next(iter(cache.solves))]
+                self._solves = [captured, *self._solves[: self._max_graphs - 1]]
+                for solve in self._solves:
+                    solve.release_stale_snapshot()
                 return result
 
-    def _read_state(self, device: torch.device) -> Signature:
-        """Returns the signature of everything that a solve reads, other than the call's arguments."""
-        state = self._cache.state
-        if state is None or state.device != device or not state.is_current():
-            root = {"model": self._model, "dependencies": self._dependencies, **self._options}
-            root["sample_function"] = getattr(self._sample_function, "__self__", None)
-            state = self._cache.state = Signature(root, device, self._ignored_names)
-        return state
+    def check(self, x: object, **options: object) -> None:
+        """Runs one solve on any device, and raises if a CUDA graph could not capture it.
 
-    def _capture(self, captured: CapturedSolve, device: torch.device, has_generator: bool) -> Hashable:
-        """Returns the key of the captured state, which includes any cache that the warm-up filled."""
-        state = self._read_state(device)
-        try:
-            captured.capture(self._cache.runtimes[device], has_generator)
-        except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise RuntimeError(
-                "the solve ran eagerly, but could not be captured in a CUDA graph. The usual cause is that "
-                "the model synchronizes with the host: .item(), .cpu(), .tolist(), `if tensor:`, indexing "
-                "with a boolean mask, or a copy from the CPU such as torch.tensor(..., device='cuda'). The "
-                "traceback above shows the line. The error was: " + str(error).partition("\n")[0]
-            ) from error
-        if (new_state := self._read_state(device)).key != state.key:
-            raise RuntimeError(
-                f"each solve changes {state.find_difference(new_state)}, and a replay runs no Python code. "
-                "If that attribute does not affect later results, list its name in ignore_attributes=."
+        On the CPU, it assumes that the parameters, buffers and arguments would be on a GPU. A solve that has
+        a fault or sets an attribute is run once more, since it may only have filled a cache.
+
+        Args:
+            x: The initial state, as in a call.
+            **options: Keyword arguments of `sample`, as in a call.
+
+        Raises:
+            RuntimeError: If the model synchronizes with the host or draws random numbers there, with the
+                file and line. Or if it changes an attribute in each solve, or uses an object whose changes
+                cannot be detected, with the attribute's name.
+        """
+        self._check_call(x, options)
+        if (device := _find_device(x)) is None:
+            raise TypeError(
+                f"x must be a tensor or a container of tensors; got {validation.describe_type(x)}"
             )
-        return state.key
+        arguments, _ = self._collect_arguments(x, options, device)
+        with _lock, torch.no_grad():
+            inspect_solve(self._bind_options(), arguments, self._get_state(arguments))
+
+    def _check_call(self, x: object, options: dict[str, object]) -> None:
+        _check_options(options)
+        if self._sample_function is sample and isinstance(x, Tensor) and not x.is_floating_point():
+            raise TypeError(f"x has dtype {x.dtype}; for tokens, pass sample_function=fm.discrete.sample")
+
+    def _collect_arguments(
+        self, x: object, options: dict[str, object], device: torch.device
+    ) -> tuple[Arguments, torch.Generator | None]:
+        values = {"x": x, **dict(sorted(options.items()))}
+        generator = values.pop("generator", self._options.get("generator"))
+        if isinstance(times := values.get("times", self._options.get("times")), Tensor):
+            values["times"] = tuple(times.tolist())  # The solver reads the grid on the host.
+        return Arguments(values, device), generator if isinstance(generator, torch.Generator) else None
+
+    def _get_fixed_options(self) -> dict[str, object]:
+        return {name: value for name, value in self._options.items() if name != "generator"}
+
+    def _bind_options(self) -> Callable[..., object]:
+        solve = functools.partial(self._sample_function, self._model)
+        return lambda x, **options: solve(x, **self._get_fixed_options() | options)
+
+    def _get_state(self, arguments: Arguments) -> SolveState:
+        scope = Scope(arguments.device, ExecutedCode(), (), self._ignored_names)
+        roots = {"model": self._model, "dependencies": self._dependencies}
+        options = {"sample_function": self._sample_function, "an argument": tuple(arguments.shared)}
+        return SolveState(scope, roots, options | self._get_fixed_options())
+
+    def _select_noise(
+        self, device: torch.device, generator: torch.Generator | None, options: dict[str, object]
+    ) -> captured_solve.DefaultNoise:
+        if generator is None:
+            return captured_solve.DefaultNoise()
+        is_continuous = self._sample_function is sample or not options.keys().isdisjoint(("eta", "diffusion"))
+        if is_continuous and generator.device.type == "cpu":
+            return captured_solve.HostGeneratorNoise(device)
+        if generator.device.type != device.type:
+            raise ValueError(f"generator is on device {generator.device}, but x is on {device}")
+        return captured_solve.DeviceGeneratorNoise(device)
+
+    @staticmethod
+    def _warn_of_unused_graphs(stale_solves: list[CapturedSolve]) -> None:
+        recent = stale_solves[:_UNUSED_GRAPH_WARNING_COUNT]
+        if sum(solve.replay_count == 0 for solve in recent) == _UNUSED_GRAPH_WARNING_COUNT:
+            name = find_difference(recent[0].state_key, recent[0].last_state_key)
+            warnings.warn(
+                f"GraphSampler captures a new graph for each call, because {name} changes. Pass it as a "
+                "tensor argument, or list its name in ignore_attributes= if it does not affect the result.",
+                stacklevel=3,
+            )
 
     @property
     def graph_count(self) -> int:
         """The number of graphs in the cache."""
-        return len(self._cache.solves)
+        return len(self._solves)
 
     def clear(self) -> None:
-        """Frees all graphs. Call this after a change that the signature does not cover."""
+        """Frees all graphs."""
         with _lock:
-            for runtime in self._cache.runtimes.values():
-                runtime.wait_until_idle()
-            self._cache.solves.clear()
-            self._cache.state = None
+            for graph_runtime in self._runtimes.values():
+                graph_runtime.wait_until_idle()
+            self._solves.clear()

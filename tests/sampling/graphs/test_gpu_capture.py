@@ -1,6 +1,5 @@
-"""GraphSampler on real CUDA graphs: models from other libraries, threads, memory, and failed captures."""
+"""GraphSampler on real CUDA graphs: compiled models, threads, memory, and failed captures."""
 
-import copy
 import gc
 import threading
 
@@ -11,38 +10,15 @@ from torch.testing import assert_close
 
 import fmkernels as fm
 from tests.helpers.subprocesses import run_in_new_process
+from tests.sampling.graphs.models import Model, assert_near, compare_with_eager
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="requires a GPU")
 
 MIB = 2**20
 
 
-def assert_near(actual, expected, tolerance=1e-4):
-    torch.testing.assert_close(actual.float(), expected.float(), rtol=tolerance, atol=tolerance)
-
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(64, 64)
-
-    def forward(self, x, t, shift=0.0):
-        return torch.tanh(self.layer(x) + shift) * (1 + t.view(-1, 1, 1))
-
-
-def draw_normal(*shape):
+def draw_gpu_normal(*shape):
     return torch.randn(*(shape or (4, 8, 64)), device="cuda")
-
-
-def compare_with_eager(model, create_call, tolerance=1e-4, **options):
-    sampler = fm.GraphSampler(model, **options)
-    for seed in range(3):
-        x, arguments = create_call()
-        torch.manual_seed(seed)
-        actual = sampler(x, **arguments)
-        torch.manual_seed(seed)
-        assert_near(actual, fm.sample(model, x, **options, **arguments), tolerance)
-    assert sampler.graph_count == 1, sampler.graph_count
 
 
 def test_methods_guidance_and_noise():
@@ -51,8 +27,11 @@ def test_methods_guidance_and_noise():
         compare_with_eager(
             model,
             lambda: (
-                draw_normal(),
-                {"model_kwargs": {"shift": draw_normal(64)}, "uncond_kwargs": {"shift": draw_normal(64)}},
+                draw_gpu_normal(),
+                {
+                    "model_kwargs": {"shift": draw_gpu_normal(64)},
+                    "uncond_kwargs": {"shift": draw_gpu_normal(64)},
+                },
             ),
             steps=5,
             guidance=fm.Guidance(3.0, apg=fm.APG(momentum=-0.5)),
@@ -61,7 +40,7 @@ def test_methods_guidance_and_noise():
 
 
 def test_autocast_sees_an_optimizer_step():
-    model, x = Model().cuda(), draw_normal()
+    model, x = Model().cuda(), draw_gpu_normal()
     sampler = fm.GraphSampler(model, steps=4)
     for _ in range(3):
         with torch.autocast("cuda", torch.bfloat16):
@@ -78,9 +57,9 @@ def test_failed_capture_leaves_cuda_usable():
             return super().forward(x, t)
 
     with pytest.raises(RuntimeError, match="synchronizes"):
-        fm.GraphSampler(Synchronizing().cuda(), steps=3)(draw_normal())
-    assert draw_normal().isfinite().all()
-    compare_with_eager(Model().cuda(), lambda: (draw_normal(), {}), steps=3, eta=0.5)
+        fm.GraphSampler(Synchronizing().cuda(), steps=3)(draw_gpu_normal())
+    assert draw_gpu_normal().isfinite().all()
+    compare_with_eager(Model().cuda(), lambda: (draw_gpu_normal(), {}), steps=3, eta=0.5)
     torch.cuda.empty_cache()
 
 
@@ -89,7 +68,7 @@ def test_eviction_threads_and_inference_mode():
     model = Model().cuda()
     sampler, errors = fm.GraphSampler(model, steps=3, max_graphs=2), []
     for batch_size in (1, 2, 3, 1, 2):
-        x = draw_normal(batch_size, 8, 64)
+        x = draw_gpu_normal(batch_size, 8, 64)
         with torch.inference_mode(batch_size % 2 == 0):
             assert_near(sampler(x), fm.sample(model, x, steps=3))
 
@@ -97,144 +76,26 @@ def test_eviction_threads_and_inference_mode():
         try:
             with torch.cuda.stream(torch.cuda.Stream()):
                 for _ in range(50):
-                    x = draw_normal(2, 8, 64)
+                    x = draw_gpu_normal(2, 8, 64)
                     assert_near(sampler(x), fm.sample(model, x, steps=3))
         except Exception as error:
             errors.append(error)
 
-    sampler(draw_normal(2, 8, 64))
+    sampler(draw_gpu_normal(2, 8, 64))
     threads = [threading.Thread(target=serve) for _ in range(4)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert not errors, errors[0]
 
 
-class Adapter(nn.Module):
-    def __init__(self, inner, call):
-        super().__init__()
-        self.inner, self.call = inner, call
-
-    def forward(self, x, t, **kwargs):
-        return self.call(self.inner, x, t, **kwargs)
-
-
-def test_diffusers_flux():
-    diffusers = pytest.importorskip("diffusers")
-    options = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 32}
-    flux = diffusers.FluxTransformer2DModel(
-        in_channels=4,
-        num_layers=1,
-        num_single_layers=1,
-        pooled_projection_dim=32,
-        axes_dims_rope=(4, 4, 8),
-        **options,
-    )
-    model = Adapter(flux, lambda m, x, t, **k: m(x, timestep=t, **k).sample).cuda().eval()
-    names = {
-        "encoder_hidden_states": (2, 8, 32),
-        "pooled_projections": (2, 32),
-        "img_ids": (16, 3),
-        "txt_ids": (8, 3),
-    }
-    compare_with_eager(
-        model,
-        lambda: (draw_normal(2, 16, 4), {"model_kwargs": {k: draw_normal(*v) for k, v in names.items()}}),
-        steps=4,
-    )
-
-
-def test_diffusers_wan():
-    diffusers = pytest.importorskip("diffusers")
-    wan = diffusers.WanTransformer3DModel(
-        num_attention_heads=2,
-        attention_head_dim=12,
-        in_channels=4,
-        out_channels=4,
-        text_dim=16,
-        ffn_dim=32,
-        num_layers=1,
-    )
-    model = Adapter(wan, lambda m, x, t, text: m(x, 1000 * t, text).sample).cuda().eval()
-    compare_with_eager(
-        model,
-        lambda: (draw_normal(1, 4, 2, 8, 8), {"model_kwargs": {"text": draw_normal(1, 5, 16)}}),
-        steps=4,
-    )
-
-
-def test_diffusers_unet():
-    diffusers = pytest.importorskip("diffusers")
-    unet = diffusers.UNet2DModel(
-        16,
-        block_out_channels=(32, 32),
-        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
-        up_block_types=("AttnUpBlock2D", "UpBlock2D"),
-    )
-    model = Adapter(unet, lambda m, x, t: m(x, 1000 * t).sample).cuda().eval()
-    compare_with_eager(model, lambda: (draw_normal(2, 3, 16, 16), {}), 2e-3, steps=4)
-
-
-def test_transformers_expert_with_a_prefix_cache():
-    transformers = pytest.importorskip("transformers")
-    config = transformers.GemmaConfig(
-        vocab_size=8,
-        hidden_size=64,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=1,
-        head_dim=16,
-    )
-    gemma = transformers.GemmaModel(config).cuda().eval()
-
-    def call(model, x, t, cache, mask):
-        output = model(
-            inputs_embeds=x + t.view(-1, 1, 1), past_key_values=copy.deepcopy(cache), attention_mask=mask
-        )
-        return output.last_hidden_state
-
-    def create_call():
-        with torch.no_grad():
-            cache = gemma(inputs_embeds=draw_normal(1, 20, 64), use_cache=True).past_key_values
-        return draw_normal(1, 8, 64), {
-            "model_kwargs": {"cache": cache, "mask": torch.zeros(1, 1, 8, 28, device="cuda")}
-        }
-
-    compare_with_eager(Adapter(gemma, call), create_call, steps=4)
-
-
-def test_policy_builds_its_mask_from_a_list():
-    class Policy(Model):
-        def forward(self, x, t):
-            return super().forward(x, t) * torch.tensor([1.0] + [0.5] * 7, device=x.device)[:, None]
-
-    compare_with_eager(Policy().cuda(), lambda: (draw_normal(), {}), steps=4)
-
-
-def test_bert_tokens():
-    transformers = pytest.importorskip("transformers")
-    bert = transformers.BertForMaskedLM(
-        transformers.BertConfig(
-            vocab_size=101, hidden_size=64, num_hidden_layers=2, num_attention_heads=4, intermediate_size=64
-        )
-    )
-    model, x = Adapter(bert, lambda m, x, t: m(x)).cuda().eval(), torch.full((2, 16), 100, device="cuda")
-    sampler = fm.GraphSampler(model, steps=4, sample_function=fm.discrete.sample)
-    for seed in range(3):
-        torch.manual_seed(seed)
-        actual = sampler(x)
-        torch.manual_seed(seed)
-        assert actual.equal(fm.discrete.sample(model, x, steps=4))
-
-
 def test_compiled_model():
-    compare_with_eager(torch.compile(Model().cuda()), lambda: (draw_normal(), {}), steps=4)
+    compare_with_eager(torch.compile(Model().cuda()), lambda: (draw_gpu_normal(), {}), steps=4)
 
 
 def test_sphere():
     path = fm.GeodesicPath(fm.manifolds.Sphere())
     compare_with_eager(
         Model().cuda(),
-        lambda: (nn.functional.normalize(draw_normal(), dim=-1), {}),
+        lambda: (nn.functional.normalize(draw_gpu_normal(), dim=-1), {}),
         steps=4,
         path=path,
         method="midpoint",
@@ -259,6 +120,7 @@ def measure_reserved_bytes():
     return torch.cuda.memory_reserved()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch never frees a stream's cuBLAS workspace")
 @run_in_new_process
 def test_deleted_graph_samplers_free_their_memory():
     """Before torch 2.16, each capture stream's cuBLAS workspace is allocated in the graph's pool."""

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import gc
 import types
 import weakref
@@ -13,18 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fmkernels as fm
-from fmkernels.sampling.graphs import runtime as graph_capture
-from tests.helpers.mock_graph import MockGraphRuntime
-
-requires_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="requires a GPU")
-
-
-@pytest.fixture(params=["mock", pytest.param("gpu", marks=requires_gpu)])
-def device(request, monkeypatch):
-    if request.param == "mock":
-        monkeypatch.setattr(graph_capture, "GraphRuntime", MockGraphRuntime)
-    with torch.device("cpu" if request.param == "mock" else "cuda"):
-        yield torch.get_default_device()
+from tests.sampling.graphs.conftest import requires_gpu
 
 
 @dataclasses.dataclass(slots=True)
@@ -106,7 +96,7 @@ def test_generator_is_consumed_as_in_sample(device):
         first, second = (torch.Generator(generator_device).manual_seed(seed) for _ in range(2))
         assert_close(sampler(x, generator=first), fm.sample(model, x, steps=3, eta=0.7, generator=second))
         assert first.get_state().equal(second.get_state())
-    assert sampler.graph_count == 1
+    assert sampler.graph_count == len({device.type, "cpu"})
 
 
 def replace_state(model):
@@ -172,7 +162,7 @@ def test_model_may_write_and_cache_in_its_arguments(device):
         call_count += 1
         return cache.setdefault("first", x.sin()) * call_count
 
-    sampler, call_count = fm.GraphSampler(model, dependencies=[], steps=2), torch.zeros(())
+    sampler, call_count = fm.GraphSampler(model, steps=2), torch.zeros(())
     for index in range(3):
         x = torch.randn(2, 4)
         actual = sampler(x, model_kwargs={"call_count": call_count, "cache": {}})
@@ -188,7 +178,7 @@ def test_state_that_each_solve_changes_raises(device):
         fm.GraphSampler(model, steps=2)(x)
     sampler, model.layer.call_count = fm.GraphSampler(model, steps=2, ignore_attributes=["call_count"]), 0
     assert_close(sampler(x), sampler(x))
-    assert model.layer.call_count == 4  # The warm-up and the capture.
+    assert model.layer.call_count == 6  # The warm-up, the inspection and the capture.
 
 
 def test_cache_is_bounded_and_keeps_the_model_alive(device):
@@ -233,7 +223,7 @@ def test_synchronizing_model_raises_and_leaves_the_device_usable(device):
     def model(x, t, should_synchronize):
         return x * (t[0].item() if should_synchronize else t[0])
 
-    sampler, x = fm.GraphSampler(model, dependencies=[], steps=2), torch.ones(2, 4)
+    sampler, x = fm.GraphSampler(model, steps=2), torch.ones(2, 4)
     for _ in range(2):
         with pytest.raises(RuntimeError, match="synchronizes with the host"):
             sampler(x, model_kwargs={"should_synchronize": True})
@@ -259,6 +249,46 @@ def test_discrete_flow(device, has_generator):
             results.append((solve(x, frozen=frozen, generator=generator), torch.rand(2, generator=generator)))
         assert_close(*results)
     assert sampler.graph_count == 1
+
+
+SAMPLE_FUNCTIONS = {
+    "mean_flow_sample": lambda: fm.mean_flow_sample,
+    "FlowMatching": lambda: fm.FlowMatching(path=fm.CosinePath()).sample,
+}
+
+
+@pytest.mark.parametrize("name", SAMPLE_FUNCTIONS)
+def test_other_sample_functions(device, name):
+    layer, sample_function = nn.Linear(4, 4), SAMPLE_FUNCTIONS[name]()
+
+    def model(x, *times, bias):
+        return layer(x + bias).sin() * sum(times)[:, None]
+
+    options = {
+        "steps": 3,
+    }
+    sampler = fm.GraphSampler(model, sample_function=sample_function, **options)
+    for _ in range(3):
+        x, model_kwargs = torch.randn(2, 4), {"bias": torch.randn(4)}
+        expected = sample_function(model, x, model_kwargs=model_kwargs, **options)
+        assert_close(sampler(x, model_kwargs=model_kwargs), expected)
+    assert sampler.graph_count == 1
+
+
+def test_first_call_writes_buffers_and_draws_numbers_once(device):
+    def create_model():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Dropout(0.5), nn.BatchNorm1d(4))
+
+    x, results = torch.randn(8, 4), []
+    for is_captured in (True, False):
+        layers = create_model()
+        model = functools.partial(lambda layers, x, t: layers(x), layers)
+        solve = (
+            fm.GraphSampler(model, steps=2) if is_captured else functools.partial(fm.sample, model, steps=2)
+        )
+        results.append([solve(x), solve(x), layers.state_dict(), torch.rand(2)])
+    assert_close(*results)
 
 
 @requires_gpu
@@ -292,7 +322,6 @@ def test_other_devices_run_sample():
         (ValueError, "Python callback", {"callback": print}),
         (ValueError, "progress", {"progress": True}),
         (ValueError, "differentiable", {"differentiable": True}),
-        (TypeError, "uncond must be an nn.Module.*dependencies=", {"uncond": lambda x, t: x}),
         (TypeError, "stpes", {"stpes": 3}),
     ],
 )
@@ -301,11 +330,6 @@ def test_unsupported_options_raise_on_every_device(error, message, options):
         fm.GraphSampler(Model(), **options)
     with pytest.raises(error, match=message):
         fm.GraphSampler(Model(), steps=2)(torch.ones(2, 4), **options)
-
-
-def test_function_requires_dependencies():
-    with pytest.raises(TypeError, match=r"model must be an nn\.Module"):
-        fm.GraphSampler(lambda x, t: x, steps=2)
 
 
 def test_tokens_require_the_discrete_sample_function():
