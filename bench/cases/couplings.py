@@ -83,11 +83,6 @@ def build_training_step(device):
     data = draw_data(256, device)
     matcher = ExactOptimalTransportConditionalFlowMatcher()
 
-    def compute_fused_loss(network, data):
-        noise, t = torch.randn_like(data), fm.sample_time(len(data), device=device)
-        noise = noise[fm.ot_permutation(noise, data)]
-        return fm.flow_matching_loss(network(fm.interpolate(noise, data, t), t), noise, data, t)
-
     def compute_torchcfm_loss(network, data):
         t, x_t, target = matcher.sample_location_and_conditional_flow(torch.randn_like(data), data)
         return torch.nn.functional.mse_loss(network(x_t, t), target)
@@ -95,7 +90,8 @@ def build_training_step(device):
     def check_result(_, loss):
         assert 0.6 < loss < 1.5  # An untrained network's loss is about 3.2 without the pairing.
 
-    network, losses = Network(), {OURS: compute_fused_loss, "torchcfm": compute_torchcfm_loss}
+    network = Network()
+    losses = {OURS: fm.FlowMatching(coupling="ot").compute_loss, "torchcfm": compute_torchcfm_loss}
     return Workload({name: TrainingStep(loss, network, data) for name, loss in losses.items()}, check_result)
 
 
@@ -139,3 +135,4 @@ PARITY_CASES += [
 CASES += [*PARITY_CASES, Case(STEP, "256 x 2", ["torchcfm"], build_training_step)]
 TARGETS += [Target(case.operation, [case.size], case.baselines, 1) for case in PARITY_CASES]
 TARGETS += [Target(STEP, ["256 x 2"], ["torchcfm"], 5)]
+TARGETS += [Target(PAIRING, ["256 x 64", "256 x 3072", "1024 x 64"], ["torchcfm"], 10, "cuda")]

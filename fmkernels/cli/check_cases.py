@@ -86,6 +86,11 @@ def _check_ot_permutation(device: torch.device) -> float:
         noise, data = torch.randn(2, *shape)
         actual = fm.ot_permutation(noise.to(device), data.to(device))
         errors.append(compute_error(actual, fm.reference.ot_permutation(noise.double(), data.double()), 0.5))
+    rotations, conditions = fm.manifolds.SO3().sample_uniform((2, 65, 5, 4)), torch.randn(65, 2)
+    for manifold in (None, fm.manifolds.SO3()):
+        actual = fm.ot_permutation(*rotations.to(device), conditions=conditions, manifold=manifold)
+        expected = fm.reference.ot_permutation(*rotations, conditions=conditions, manifold=manifold)
+        errors.append(compute_error(actual, expected, 0.5))
     return get_largest_error(errors)
 
 
