@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -95,6 +96,8 @@ def _count_unmasked_elements(leaf: Leaf) -> float:
 class DormandPrince:
     """Yields the stages that call the model, and runs the others itself. Each trial step synchronizes.
 
+    The times of its methods are values of the grid's integration variable.
+
     Args:
         leaves: The state.
         flow, method, grid: The validated options of the solve.
@@ -105,46 +108,47 @@ class DormandPrince:
         self, leaves: Sequence[Leaf], flow: Flow, method: MethodSpec, grid: Grid, report: Callable[[], bool]
     ) -> None:
         self._leaves, self._flow, self._grid, self._report = leaves, flow, grid, report
-        self._times = times = grid.times
-        for t in (times[0], times[-1]):
-            flow.get_conversion_weights(
-                grid.clamp_call_time(t), "velocity"
-            )  # It raises before any model call.
+        first, last = grid.times[0], grid.times[-1]
+        for t in (first, last):
+            flow.get_conversion_weights(grid.clamp_call_time(t), "velocity")  # It raises before any call.
+        self._times = times = [grid.to_variable(t) for t in grid.times]
+        self._last_call_time = grid.to_variable(grid.clamp_call_time(last))
         self._discontinuities: list[float] = []  # No step crosses these. They divide the solve into segments.
         for leaf in leaves:
             leaf.constants.update(rtol=method.rtol, atol=method.atol)
             if leaf.guidance is not None:
-                self._discontinuities += leaf.guidance.options.find_discontinuities(times[0], times[-1])
+                jumps = leaf.guidance.options.find_discontinuities(first, last)
+                self._discontinuities += [grid.to_variable(t) for t in jumps]
         self._direction = math.copysign(1, times[-1] - times[0])
         self._element_counts = [max(_count_unmasked_elements(leaf), 1) for leaf in leaves]
         self._report_index = 1
-        self._segment = (times[0], times[-1])
+        self._segment = first, last
 
     def _enter_segment(self, t: float, horizon: float) -> float:
         """Returns the end of the segment that starts at t, which is `horizon` at the latest."""
         later = [bound for bound in self._discontinuities if (bound - t) * self._direction > 0]
         end = min([*later, horizon], key=lambda bound: bound * self._direction)
-        self._segment = min(t, end), max(t, end)
+        self._segment = self._grid.to_time(min(t, end)), self._grid.to_time(max(t, end))
         return end
 
     def _scale_stage(self, unit_stage: Stage, t: float, t_next: float, h: float = 0.0) -> Stage:
         """Returns `unit_stage` at the time t, in a step of size h."""
-        t_guidance = None
+        grid, t_guidance = self._grid, None
+        t = grid.clamp_call_time(grid.to_time(t))
         if self._discontinuities:
             low, high = self._segment
             margin = min(_SEGMENT_MARGIN, (high - low) / 2)
             t_guidance = min(max(t, low + margin), high - margin)
         weights = {name: h * weight for name, weight in unit_stage.weights.items()}
-        return Stage(t, unit_stage.input_name, unit_stage.rows, weights, t_next, t_guidance)
+        return Stage(t, unit_stage.input_name, unit_stage.rows, weights, grid.to_time(t_next), t_guidance)
 
     def _make_call_stage(self, unit_stage: Stage, t: float, t_next: float, h: float = 0.0) -> Stage:
-        """`_scale_stage` for a stage that calls the model, whose output it converts to a velocity."""
-        t = self._grid.clamp_call_time(t)
+        """`_scale_stage` for a stage that calls the model, whose output it converts to a slope."""
         stage = self._scale_stage(unit_stage, t, t_next, h)
-        if self._flow.prediction == "velocity":
-            return stage
-        # Near t=1 the weights are sensitive to the rounding of the time that the model receives.
-        return stage.with_conversion(self._flow.get_conversion_weights(self._flow.round_time(t), "velocity"))
+        return self._grid.convert_to_slope(stage, self._flow, self._grid.to_time(t))
+
+    def _raise_failure(self, t: float, cause: str) -> NoReturn:
+        raise RuntimeError(f"dopri5 stopped at t={self._grid.to_time(t):.6g}{cause}")
 
     def _read_norms(self) -> list[float]:
         """Returns the root mean squares over the batch in units of the tolerance, maximized over leaves."""
@@ -164,7 +168,7 @@ class DormandPrince:
         yield self._make_call_stage(_INITIAL_NORMS_STAGE, t, t)
         x_norm, slope_norm = self._read_norms()
         if not math.isfinite(x_norm + slope_norm):
-            raise RuntimeError(f"dopri5 stopped at t={t:.6g}: the state or the model's output is not finite")
+            self._raise_failure(t, ": the state or the model's output is not finite")
         probe = min(0.01 * x_norm / slope_norm if min(x_norm, slope_norm) >= 1e-5 else 1e-6, abs(end - t))
         t_probe = end if probe == abs(end - t) else t + self._direction * probe
         self._combine_slopes(_EULER_STAGE, t_probe, self._direction * probe)
@@ -189,7 +193,7 @@ class DormandPrince:
         """
         last = self._times[-1]
         h = last - t
-        if abs(h) <= 2 * abs(last - self._grid.clamp_call_time(last)):
+        if abs(h) <= 2 * abs(last - self._last_call_time):
             self._combine_slopes(_LAST_EULER_STAGE, last, h)
             return True
         self._combine_slopes(_EULER_STAGE, t + h / 2, h / 2)
@@ -246,15 +250,14 @@ class DormandPrince:
                     self._enter_segment(t, last)
                     if (yield from self._try_open_step(t)):
                         t = self._accept_step(t, last)[0]
-                    horizon = self._grid.clamp_call_time(last - (last - t) / _OPEN_STEP_RATIO)
+                    remainder = max(abs(last - t) / _OPEN_STEP_RATIO, abs(last - self._last_call_time))
+                    horizon = last - self._direction * remainder
                     segment_end = self._enter_segment(t, horizon)
                 if t == last:
                     self._report()
                     return
             elif next_step < min_step:
                 cause = "the step size underflowed" if math.isfinite(error) else "the state is not finite"
-                raise RuntimeError(f"dopri5 stopped at t={t:.6g}: {cause}")
+                self._raise_failure(t, f": {cause}")
             step = next_step
-        raise RuntimeError(
-            f"dopri5 stopped at t={t:.6g} after {MAX_STEPS} steps; increase rtol and atol, or use fixed steps"
-        )
+        self._raise_failure(t, f" after {MAX_STEPS} steps; increase rtol and atol, or use fixed steps")

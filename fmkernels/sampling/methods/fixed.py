@@ -40,18 +40,14 @@ def _generate_velocity_stages(method: str, times: Sequence[float], is_open: bool
 
 def _generate_warped_stages(flow: Flow, method: str, grid: Grid) -> Iterator[Stage]:
     """Integrates dx/du = v dt/du."""
-    warp = grid.warp
-    assert warp is not None
-    for stage in _generate_velocity_stages(method, [warp.to_uniform(t) for t in grid.times], grid.is_open):
-        t = flow.round_time(grid.clamp_call_time(warp.to_time(stage.t)))
-        output_weight, input_weight = flow.get_conversion_weights(t, "velocity") or (1.0, 0.0)
-        derivative = warp.compute_derivative(t)
-        yield stage.with_times(t, t).with_conversion((output_weight * derivative, input_weight * derivative))
+    for stage in _generate_velocity_stages(method, [grid.to_variable(t) for t in grid.times], grid.is_open):
+        t = flow.round_time(grid.clamp_call_time(grid.to_time(stage.t)))
+        yield grid.convert_to_slope(stage.with_times(t, t), flow, t)
 
 
 def _generate_stochastic_stages(flow: Flow, scale: NoiseScale, last_step: str, grid: Grid) -> Iterator[Stage]:
     times, warp = [grid.clamp_call_time(t) for t in grid.times], grid.warp
-    nodes = grid.times if warp is None else [warp.to_uniform(t) for t in grid.times]
+    nodes = [grid.to_variable(t) for t in grid.times]
     step_sizes = [end - start for start, end in itertools.pairwise(nodes)]
     if warp is not None:
         times = [flow.round_time(t) for t in times]

@@ -12,6 +12,7 @@ from fmkernels.sampling.flow import Flow
 from fmkernels.sampling.grids import Times, resolve_times, specialize_number
 from fmkernels.sampling.methods.spec import MethodSpec
 from fmkernels.sampling.methods.time_warp import TimeWarp
+from fmkernels.sampling.stage import Stage
 
 _ENDPOINT_LEVEL = 1e-3
 """The level of the vanishing term of a path, alpha or beta, at the time to which a model call is clamped.
@@ -27,12 +28,28 @@ class Grid(NamedTuple):
     """The times at which a solve reports its state."""
 
     times: tuple[float, ...]
-    warp: TimeWarp | None = None  # A fixed-step method integrates in this variable.
+    warp: TimeWarp | None = None  # A method that integrates the velocity does so in this variable.
     call_range: tuple[float, float] = (-math.inf, math.inf)  # The times of model calls are clamped to it.
     is_open: bool = False  # Whether the method must avoid its usual model call at the last time.
 
     def clamp_call_time(self, t: float) -> float:
         return min(max(t, self.call_range[0]), self.call_range[1])
+
+    def to_variable(self, t: float) -> float:
+        """Returns the value of the integration variable at the time t."""
+        return t if self.warp is None else self.warp.to_uniform(t)
+
+    def to_time(self, variable: float) -> float:
+        return variable if self.warp is None else self.warp.to_time(variable)
+
+    def convert_to_slope(self, stage: Stage, flow: Flow, t: float) -> Stage:
+        """Makes `stage` convert the model's output to dx/du, with dt/du of the warp at the time t."""
+        # Near t=1 the weights are sensitive to the rounding of the time that the model receives.
+        weights = flow.get_conversion_weights(flow.round_time(stage.t), "velocity")
+        if self.warp is None:
+            return stage.with_conversion(weights)
+        (output_weight, input_weight), derivative = weights or (1.0, 0.0), self.warp.compute_derivative(t)
+        return stage.with_conversion((output_weight * derivative, input_weight * derivative))
 
 
 def _get_endpoint_level(flow: Flow, method: MethodSpec, endpoint: float, is_first: bool, steps: int) -> float:
