@@ -1,13 +1,38 @@
 """Samples x_t from the mixture path of a discrete flow."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fmkernels import _torch_compat
 from fmkernels.discrete import schedule
 from fmkernels.discrete.validation import check_matching, check_token_value, check_tokens
 from fmkernels.ops import validation
 from fmkernels.ops.tracing import can_read_values
-from fmkernels.paths import LINEAR, LinearPath, Path
+from fmkernels.paths import LINEAR, Path
+from fmkernels.paths.base import ScheduledPath
+
+
+def _compute_threshold(
+    t: Tensor | float, path: ScheduledPath, data: Tensor, like: Tensor
+) -> np.ndarray | float:
+    """Returns kappa on the host. NumPy validates the usual [B] times in a fifth of the time of torch ops."""
+    if path is LINEAR and isinstance(t, Tensor) and t.dtype is torch.float32 and t.shape == data.shape[:1]:
+        times = t.numpy(force=True)
+        if np.minimum(times, 1 - times).min(initial=0) >= 0:
+            return times.reshape(len(times), *[1] * (data.ndim - 1))
+    kappa = schedule.compute_kappa(path, schedule.prepare_time("t", t, path, "data", data, like)).value
+    return kappa.float().numpy(force=True) if isinstance(kappa, Tensor) else kappa
+
+
+def _select_tokens(noise: Tensor | int, data: Tensor, is_data: np.ndarray) -> Tensor:
+    """Computes `where` without its unpredictable branches. An overflow wraps around and cancels."""
+    source = noise.numpy() if isinstance(noise, Tensor) else int(noise)
+    x_t = data - noise
+    tokens = x_t.numpy()
+    tokens *= is_data
+    tokens += source
+    return x_t
 
 
 def interpolate(
@@ -50,17 +75,12 @@ def interpolate(
         check_token_value("noise", noise, data.dtype)
     validation.check_generator(generator)
     path = schedule.validate_mixture_path(path)
-    like = data.new_empty(data.shape, dtype=torch.float32)
-    time = schedule.prepare_time("t", t, path, "data", data, like)
-    kappa = (
-        time
-        if type(path) is LinearPath and not path.is_reversed
-        else schedule.compute_kappa(path, time).value
-    )
-    kappa = kappa.detach().float() if isinstance(kappa, Tensor) else kappa
-    if not can_read_values(data, kappa):
-        # On a GPU, bernoulli fails a device-side assertion where kappa is NaN.
-        return data.where(torch.bernoulli(like.zero_() + kappa, generator=generator).bool(), noise)
-    # This draws the numbers of bernoulli in a third of its time, and avoids the branches of `where`.
-    is_data = like.uniform_(generator=generator).lt_(kappa).to(data.dtype)
-    return is_data.mul_(data - noise).add_(noise)
+    uniform = data.new_empty(data.shape, dtype=torch.float32)
+    if can_read_values(uniform, t, noise) and not _torch_compat.is_transform_active():
+        threshold = _compute_threshold(t, path, data, uniform)
+        return _select_tokens(noise, data, uniform.uniform_(generator=generator).numpy() < threshold)
+    kappa = schedule.compute_kappa(path, schedule.prepare_time("t", t, path, "data", data, uniform)).value
+    # On a GPU, bernoulli fails a device-side assertion where kappa is NaN. On a CPU it draws the numbers of
+    # uniform_, in three times the time.
+    is_data = torch.bernoulli((uniform.zero_() + kappa).detach().float(), generator=generator)
+    return data.where(is_data.bool(), noise)

@@ -8,6 +8,7 @@ from fmkernels.discrete import schedule
 from fmkernels.discrete.head import Head, check_head, compute_head_losses
 from fmkernels.discrete.reduction import TokenReduction
 from fmkernels.discrete.rows import get_compute_dtype
+from fmkernels.discrete.small_batch import compute_row_weights
 from fmkernels.discrete.token_losses import compute_token_losses
 from fmkernels.discrete.validation import (
     align_coefficient,
@@ -62,6 +63,8 @@ def _compute_loss(
     """`x_t` selects the loss, as in `compute_token_losses`."""
     data, x_t = to_saveable(data), to_saveable(x_t)
     if head is None:
+        if row_weights := compute_row_weights(logits, data, x_t, options.selection):
+            return options.reduce_row_weights(row_weights)
         # The large kernel is launched first, so that it runs while the host queues the small ones.
         return options.reduce(compute_token_losses(logits, data, x_t, options.selection))
     check_head(head, logits)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fmkernels.discrete import schedule
+from fmkernels.discrete.small_batch import build_token_losses
 from fmkernels.formula import Program, coefficient, field, formula, program, where
 from fmkernels.formula import mask as mask_input
 from fmkernels.ops import run
@@ -19,10 +20,24 @@ from fmkernels.paths.terms import T
 
 @formula
 def _build_program(
-    rate_kind: str, has_weight: bool, has_mask: bool, reduction: str, has_tensor_denominator: bool
+    loss_kind: str,
+    rate_kind: str,
+    has_weight: bool,
+    has_mask: bool,
+    reduction: str,
+    has_tensor_denominator: bool,
 ) -> Program:
-    """`rate_kind` is "linear" or "reversed" to compute the rate from t, or else "coefficient"."""
-    losses, is_selected = field("losses"), mask_input("mask")
+    """Builds the weighted reduction of the token losses.
+
+    `loss_kind` is "given" for the operand "losses", or names the loss to compute from row weights.
+    `rate_kind` is "linear" or "reversed" to compute the rate from t, or else "coefficient".
+    """
+    is_selected = mask_input("mask")
+    if loss_kind == "given":
+        losses = like = field("losses")
+    else:
+        losses, like = build_token_losses(loss_kind == "cross_entropy"), field("data_weight")
+        losses = where(is_selected, losses) if has_mask else losses
     if rate_kind == "coefficient":
         scale = coefficient("rate")
     else:
@@ -30,7 +45,7 @@ def _build_program(
         scale = reciprocal(where(is_selected, complement) + (1 - is_selected) if has_mask else complement)
     if has_weight:
         scale *= where(is_selected, coefficient("weight")) if has_mask else coefficient("weight")
-    result = build_reduction(losses, [scale], losses, reduction, has_tensor_denominator)
+    result = build_reduction(losses, [scale], like, reduction, has_tensor_denominator)
     return program(result, name="reduce_token_losses")
 
 
@@ -60,8 +75,18 @@ class TokenReduction(NamedTuple):
 
     def reduce(self, losses: Tensor) -> Tensor:
         """Weights and reduces `losses`, which must be 0 outside the selection."""
+        return self._run("given", {"losses": losses}, losses)
+
+    def reduce_row_weights(self, operands: dict[str, Tensor]) -> Tensor:
+        """Computes, weights and reduces the losses, from the result of `compute_row_weights`."""
+        loss_kind = "generalized_kl" if "x_t_weight" in operands else "cross_entropy"
+        result = self._run(loss_kind, operands, operands["data_weight"])
+        return result.squeeze(-1) if self.reduction == "none" else result
+
+    def _run(self, loss_kind: str, inputs: dict[str, Tensor], losses: Tensor) -> Tensor:
+        """`losses` is any tensor with the shape and dtype of the losses."""
         t, path, weight, selection, mask, reduction, denominator = self
-        operands: dict[str, Tensor | float] = {"losses": losses}
+        operands: dict[str, Tensor | float] = {**inputs}
         if type(path) is LinearPath and isinstance(t, Tensor) and t.dtype == torch.float32:
             rate_kind = "reversed" if path.is_reversed else "linear"
             operands["t"] = t
@@ -78,7 +103,7 @@ class TokenReduction(NamedTuple):
         if (divisor := compute_denominator("data", losses, mask, reduction, denominator)) is not None:
             operands["denominator"] = divisor
         options = weight is not None, selection is not None, reduction, isinstance(denominator, Tensor)
-        return run(_build_program(rate_kind, *options), operands)[0]
+        return run(_build_program(loss_kind, rate_kind, *options), operands)[0]
 
     def compute_scale(self, data: Tensor, dtype: torch.dtype) -> Tensor:
         """Returns the factor of each token's loss in the sum: the rate times the weight, or 0."""

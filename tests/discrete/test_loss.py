@@ -47,7 +47,7 @@ def assert_matches_reference(logits, *arguments, **options):
     assert_close(logits, original, rtol=0, atol=0, equal_nan=True)
 
 
-def test_worked_values(discrete_backend):
+def test_worked_values(loss_backend):
     logits = torch.tensor([0.5, 0.3, 0.2]).log().expand(2, 3)
     losses = generalized_kl_loss(logits, torch.tensor([0, 0]), torch.tensor([1, 0]), 0.5, reduction="none")
     assert_close(losses, torch.tensor([0.786294, 1.0]))
@@ -74,9 +74,7 @@ LAYOUTS = {
     st.sampled_from(["mean", "sum", "sample", "none"]),
     st.booleans(),
 )
-def test_matches_reference(
-    discrete_backend, shape, vocabulary_size, dtype, layout, path, reduction, is_masked
-):
+def test_matches_reference(loss_backend, shape, vocabulary_size, dtype, layout, path, reduction, is_masked):
     logits, *arguments = make_inputs(shape, vocabulary_size, dtype)
     options = {"mask": torch.rand(shape[:2]) < 0.7, "weight": torch.rand(shape)} if is_masked else {}
     assert_matches_reference(LAYOUTS[layout](logits), *arguments, path=path, reduction=reduction, **options)
@@ -95,7 +93,7 @@ def test_matches_reference(
     st.booleans(),
 )
 def test_masked_cross_entropy_matches_reference(
-    discrete_backend,
+    loss_backend,
     shape,
     vocabulary_size,
     mask_token,
@@ -114,7 +112,7 @@ def test_masked_cross_entropy_matches_reference(
     assert_matches_reference(LAYOUTS[layout](logits), data, x_t, t, **options)
 
 
-def test_masked_cross_entropy_worked_values(discrete_backend):
+def test_masked_cross_entropy_worked_values(loss_backend):
     logits = torch.tensor([[0.5, 0.3, 0.2], [math.nan] * 3, [math.nan] * 3]).log()
     arguments, mask = (torch.tensor([0, 0, -100]), torch.tensor([2, 0, 2]), 0.5), torch.arange(3) < 2
     assert_close(
@@ -128,7 +126,7 @@ def test_masked_cross_entropy_worked_values(discrete_backend):
     assert_close(gradient, torch.tensor([[-3 / 16, 3 / 16, 0], [0, 0, 0], [0, 0, 0]]))
 
 
-def test_masked_cross_entropy_is_the_llada_loss(discrete_backend):
+def test_masked_cross_entropy_is_the_llada_loss(loss_backend):
     logits, data, _, t = make_inputs((3, 9))
     x_t = fm.discrete.interpolate(10, data.clamp_(max=9), t)
     terms = torch.nn.functional.cross_entropy(logits.mT, data, reduction="none") / (1 - t[:, None])
@@ -148,7 +146,7 @@ def test_masked_cross_entropy_has_second_derivatives():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_rows_of_several_blocks_and_chunks(discrete_backend, layout, monkeypatch):
+def test_rows_of_several_blocks_and_chunks(loss_backend, layout, monkeypatch):
     monkeypatch.setitem(rows.CHUNK_ELEMENTS, "cpu", 9000)
     logits, data, x_t, t = make_inputs((2, 3), 4203, torch.bfloat16)
     data[0], x_t[0] = torch.tensor([0, 4202, 4100]), torch.tensor([4202, 0, 4100])
@@ -158,14 +156,14 @@ def test_rows_of_several_blocks_and_chunks(discrete_backend, layout, monkeypatch
 
 
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min])
-def test_excluded_logits(discrete_backend, fill):
+def test_excluded_logits(loss_backend, fill):
     logits, data, _, t = make_inputs((2, 3), 40)
     logits[..., 2:] = logits[0, 0, 1] = fill
     assert_matches_reference(logits, data * 0, torch.tensor([[0, 39, 1], [39, 0, 1]]), t, reduction="none")
 
 
 @pytest.mark.parametrize("offset", [0.0, 1e4])
-def test_confident_prediction_does_not_cancel(discrete_backend, offset):
+def test_confident_prediction_does_not_cancel(loss_backend, offset):
     logits, tokens = torch.tensor([[30.0, 0.0, 0.0]]) + offset, torch.tensor([0])
     loss, gradient = compute_loss_and_gradient(generalized_kl_loss, logits, tokens, tokens, 0.0)
     assert_close(loss, torch.tensor(2 * math.exp(-30)), rtol=1e-5, atol=0)
@@ -183,7 +181,7 @@ def test_rate_is_accurate_near_the_data(path):
     assert_close(actual, expected.float(), rtol=1e-5, atol=0)
 
 
-def test_masked_token_reaches_no_value_or_gradient(discrete_backend):
+def test_masked_token_reaches_no_value_or_gradient(loss_backend):
     logits, data, x_t, _ = make_inputs()
     mask, t, weight = torch.tensor([[True, False, True]] * 2), torch.full((2, 3), 0.5), torch.ones(2, 3)
     expected = generalized_kl_loss(logits[:, ::2], data[:, ::2], x_t[:, ::2], 0.5)
@@ -204,12 +202,12 @@ def test_denominator_makes_microbatches_add_up():
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (2, 0)])
-def test_empty_batch(discrete_backend, shape):
+def test_empty_batch(loss_backend, shape):
     loss, gradient = compute_loss_and_gradient(generalized_kl_loss, *make_inputs(shape))
     assert loss == 0 and gradient.shape == (*shape, 11)
 
 
-def test_fp16_gradient_is_scaled_before_rounding(discrete_backend):
+def test_fp16_gradient_is_scaled_before_rounding(loss_backend):
     logits, *arguments = make_inputs(dtype=torch.float16)
     loss = generalized_kl_loss(logits.requires_grad_(), *arguments, denominator=2.0**24)
     (expected,) = torch.autograd.grad(generalized_kl_loss(logits, *arguments, reduction="sum"), logits)
@@ -235,7 +233,7 @@ def test_derivatives_in_every_mode():
     assert_close(per_sample, generalized_kl_loss(logits, data, x_t, t, reduction="sample"))
 
 
-def test_compiles_as_one_graph(discrete_backend):
+def test_compiles_as_one_graph(loss_backend):
     logits, *arguments = make_inputs()
     options = {"path": fm.CosinePath(), "mask": torch.rand(2, 3) < 0.7}
     compiled = torch.compile(generalized_kl_loss, fullgraph=True, backend="aot_eager")
@@ -252,8 +250,41 @@ def test_saves_only_per_token_tensors_besides_the_logits(discrete_backend):
     assert [x.data_ptr() for x in saved if x.numel() > 2 * 6] == [logits.data_ptr()]
 
 
+def test_small_batch_saves_one_tensor_in_place_of_the_logits():
+    logits, *arguments = make_inputs(vocabulary_size=100)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        generalized_kl_loss(logits.requires_grad_(), *arguments)
+    assert [x.nbytes for x in saved if x.numel() > 6] == [logits.nbytes]
+
+
+@pytest.mark.parametrize(
+    "options", [None, {"mask_token": 3}, {"mask_token": 3, "exclude_mask_token": True}], ids=str
+)
+def test_small_batch_has_second_derivatives(options):
+    logits, data, x_t, t = make_inputs((3, 4), 4)
+    data, x_t, direction = (
+        data.clamp(max=2),
+        x_t.masked_fill(torch.rand(3, 4) < 0.5, 3),
+        torch.randn_like(logits),
+    )
+    name, results = "masked_cross_entropy" if options else "generalized_kl_loss", []
+    for ops, x in [(fm.discrete, logits.clone()), (fm.reference.discrete, logits.double())]:
+        loss = getattr(ops, name)(x.requires_grad_(), data, x_t, t, **options or {})
+        (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+        results.append(torch.autograd.grad((gradient * direction).sum(), x)[0].float())
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("offset", [-200.0, -20.0, 15.0, 200.0])
+def test_logits_far_from_0(loss_backend, offset):
+    logits, *arguments = make_inputs()
+    assert_matches_reference(logits / 2 + offset, *arguments, reduction="none")
+    assert_matches_reference(logits * 20, *arguments, reduction="none")
+
+
 @pytest.mark.parametrize("token", [-1, 11, 2**32])
-def test_unchecked_token_gives_nan_in_its_row_only(discrete_backend, token, monkeypatch):
+def test_unchecked_token_gives_nan_in_its_row_only(loss_backend, token, monkeypatch):
     """A GPU cannot check the tokens without synchronizing. On the CPU, this disables the check."""
     monkeypatch.setattr("fmkernels.discrete.token_losses.check_token_range", lambda *_: None)
     monkeypatch.setattr("fmkernels.discrete.chunked_loss.can_read_values", lambda *_: False)
@@ -302,6 +333,6 @@ def test_fused_rate_ignores_a_masked_sample_at_the_data_endpoint(path):
     assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
-def test_overflowed_data_logit_gives_nan(discrete_backend):
+def test_overflowed_data_logit_gives_nan(loss_backend):
     logits = torch.tensor([[math.inf, 0, 0]], dtype=torch.float16)
     assert generalized_kl_loss(logits, torch.tensor([0]), torch.tensor([1]), 0.5).isnan()

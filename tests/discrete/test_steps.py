@@ -30,13 +30,21 @@ def test_interpolate_keeps_data_with_probability_kappa(fast_backend, path):
         assert_frequencies(row, [1 - kappa, kappa])
 
 
-def test_interpolate_matches_reference_and_follows_its_generator():
-    noise, data, t = *torch.randint(50, (2, 4, 30)), torch.rand(4, 30)
+@given(
+    st.sampled_from([torch.int64, torch.int16, torch.int8, torch.uint8]),
+    st.sampled_from([None, (), (4,), (4, 30)]),
+    st.sampled_from([{}, {"path": fm.CosinePath()}, {"path": fm.LinearPath().reversed()}]),
+    st.booleans(),
+)
+def test_interpolate_matches_reference_and_follows_its_generator(dtype, time_shape, options, is_masked):
+    limits, t = torch.iinfo(dtype), 0.3 if time_shape is None else torch.rand(time_shape)
+    noise, data = torch.randint(limits.min, limits.max, (2, 30, 4), dtype=dtype).mT
+    noise = limits.max if is_masked else noise
     actual, expected = (
-        ops.interpolate(noise, data, t, path=fm.CosinePath(), generator=torch.Generator().manual_seed(1))
+        ops.interpolate(noise, data, t, **options, generator=torch.Generator().manual_seed(1))
         for ops in (fm.discrete, fm.reference.discrete)
     )
-    assert actual.equal(expected)
+    assert_close(actual, expected)
 
 
 @settings(max_examples=12)
@@ -246,6 +254,8 @@ def test_bad_step_input(error, message, change):
         (ValueError, "noise must be a token from 0 to 255", lambda: {"noise": 256}),
         (TypeError, "cannot hold every token", lambda: {"noise": torch.tensor([256, 0])}),
         (ValueError, r"noise has shape \[1\]", lambda: {"noise": torch.zeros(1, dtype=torch.uint8)}),
+        (ValueError, "t must lie in", lambda: {"t": torch.tensor([0.5, 1.001])}),
+        (ValueError, "t must lie in", lambda: {"t": torch.tensor([0.5, math.nan])}),
         (TypeError, "t must be a float", lambda: {"t": torch.tensor([0, 1])}),
     ],
 )
