@@ -139,6 +139,7 @@ def _check_geodesic_path(device: torch.device) -> float:
         (fm.manifolds.Sphere(), 9),
         (fm.manifolds.FlatTorus(), 3),
         (fm.manifolds.SO3(), 4),
+        (fm.manifolds.PoincareBall(0.1), 3),
     ]:
         noise, data = torch.nn.functional.normalize(torch.rand(2, 33, 5, size), dim=-1)
         t, path = fm.sample_time(33), fm.GeodesicPath(manifold)

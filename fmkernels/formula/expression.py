@@ -18,8 +18,8 @@ class Expr:
 
     def __add__(self, other: Expr | float) -> Expr:
         other = to_expr(other)
-        if _is_constant(self, 0) or _is_constant(other, 0):
-            return other if _is_constant(self, 0) else self
+        if is_constant(self, 0) or is_constant(other, 0):
+            return other if is_constant(self, 0) else self
         # Fusing here, not in a backend, keeps the rounding the same in every program that shares a term.
         if other.op == "mul":
             return Expr("fma", *other.args, self)
@@ -33,8 +33,8 @@ class Expr:
         other = to_expr(other)
         if self.op == other.op == "constant":
             return to_expr(self.args[0] * other.args[0])
-        if _is_constant(self, 1) or _is_constant(other, 1):
-            return other if _is_constant(self, 1) else self
+        if is_constant(self, 1) or is_constant(other, 1):
+            return other if is_constant(self, 1) else self
         return Expr("mul", self, other)
 
     def __neg__(self) -> Expr:
@@ -60,7 +60,7 @@ class Expr:
         return to_expr(other) / self
 
 
-def _is_constant(expr: Expr, value: float) -> bool:
+def is_constant(expr: Expr, value: float) -> bool:
     return expr.op == "constant" and expr.args[0] == value
 
 
@@ -114,7 +114,7 @@ def propagate_nan(value: Expr, t: Expr) -> Expr:
 def where(condition: Expr, value: Expr | float) -> Expr:
     """`value` where `condition` is not zero; elsewhere 0, even where `value` is NaN."""
     value = to_expr(value)
-    return value if _is_constant(value, 0) else Expr("where", condition, value)
+    return value if is_constant(value, 0) else Expr("where", condition, value)
 
 
 def less(a: Expr | float, b: Expr | float) -> Expr:

@@ -1,13 +1,50 @@
-"""The manifolds with no curvature. Each element of a tensor is a coordinate of its own."""
+"""The manifolds with no curvature. Each element of a tensor is a point of its own."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from fmkernels.formula import Expr, coefficient, detach, less, remainder, round_to_integer, where
 from fmkernels.manifolds.base import Manifold
+from fmkernels.manifolds.geometry import Geometry
+from fmkernels.manifolds.vectors import Vector
 from fmkernels.ops import validation
+
+_PERIOD = coefficient("period")
+
+
+class EuclideanGeometry(Geometry):
+    has_constraint = False
+
+    def exp(self, x: Vector, u: Vector) -> Vector:
+        return self.project(x + u)
+
+    def log(self, x: Vector, y: Vector) -> Vector:
+        return y - x
+
+    def compute_distance(self, x: Vector, y: Vector) -> Expr:
+        return self.log(x, y).apply(abs).sum()
+
+    def project(self, x: Vector) -> Vector:
+        return x
+
+
+class TorusGeometry(EuclideanGeometry):
+    def log(self, x: Vector, y: Vector) -> Vector:
+        return (y - x).apply(lambda difference: difference - _PERIOD * round_to_integer(difference / _PERIOD))
+
+    def project(self, x: Vector) -> Vector:
+        return x.apply(lambda coordinate: remainder(coordinate, _PERIOD))
+
+    def prepare_rounding(self, x: Vector, dtype: torch.dtype) -> Vector:
+        """A coordinate that could round up to the period becomes 0, and keeps its gradient."""
+        limit = _PERIOD * (1 / (1 + torch.finfo(dtype).eps / 2))
+        return x - x.apply(lambda coordinate: where(1 - less(coordinate, limit), detach(coordinate)))
+
+    def to_uniform_point(self, random: Vector) -> Vector:
+        return random * _PERIOD
 
 
 class Euclidean(Manifold):
@@ -17,14 +54,8 @@ class Euclidean(Manifold):
     tensor([4.])
     """
 
-    def _exp(self, x: Tensor, u: Tensor) -> Tensor:
-        return x + u
-
-    def _log(self, x: Tensor, y: Tensor) -> Tensor:
-        return y - x
-
-    def _project(self, x: Tensor) -> Tensor:
-        return x
+    def _select_geometry(self, name: str, shape: Sequence[int]) -> tuple[type[Geometry], int, int]:
+        return EuclideanGeometry, 0, 0
 
 
 class FlatTorus(Manifold):
@@ -45,23 +76,14 @@ class FlatTorus(Manifold):
     def __init__(self, period: float = 2 * math.pi) -> None:
         self.period = validation.validate_number("period", period, 0, strict=True)
 
-    def round_points(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        # The remainder of a tiny negative number rounds up to the period, and so may a 16-bit result.
-        is_period = x.detach().to(dtype).to(x.dtype) >= self.period
-        return torch.where(is_period, x - x.detach(), x).to(dtype)
+    def _select_geometry(self, name: str, shape: Sequence[int]) -> tuple[type[Geometry], int, int]:
+        return TorusGeometry, 0, 0
 
-    def _exp(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._project(x + u)
+    def _get_parameters(self, dtype: torch.dtype) -> dict[str, float]:
+        return {"period": self.period}
 
-    def _log(self, x: Tensor, y: Tensor) -> Tensor:
-        difference = y - x
-        return torch.sub(difference, (difference.detach() / self.period).round(), alpha=self.period)
-
-    def _project(self, x: Tensor) -> Tensor:
-        return x.remainder(self.period)
-
-    def _sample_uniform(self, shape: tuple[int, ...], options: dict[str, Any]) -> Tensor:
-        return torch.rand(shape, **options) * self.period
+    def _draw_random(self, shape: Sequence[int], like: Tensor, generator: torch.Generator | None) -> Tensor:
+        return torch.rand(shape, generator=generator, dtype=like.dtype, device=like.device)
 
     def __repr__(self) -> str:
         return f"FlatTorus(period={self.period})"

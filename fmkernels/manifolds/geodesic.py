@@ -1,40 +1,66 @@
 """The path that follows a manifold's geodesics."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from fmkernels.manifolds import programs
 from fmkernels.manifolds.base import Manifold, check_tensor
+from fmkernels.manifolds.builder import GeometrySpec
 from fmkernels.manifolds.flat import Euclidean
+from fmkernels.model import Structure
 from fmkernels.ops import validation
-from fmkernels.ops.operands import align_left, to_compute_dtype
-from fmkernels.ops.tracing import get_readable_values
-from fmkernels.paths import LINEAR, Path
-from fmkernels.paths.base import validate_affine_path
-from fmkernels.paths.custom import check_path_inputs
-from fmkernels.paths.masking import replace_masked_times, to_mask_tensor
-from fmkernels.paths.spec import LoweredPath, PathSpec
+from fmkernels.ops.lazy import LazyNoise
+from fmkernels.paths import LINEAR, Path, ScheduledPath
+from fmkernels.paths.base import is_endpoint, validate_affine_path
+from fmkernels.paths.conversion import compute_conversion_weights
+from fmkernels.paths.masking import to_mask_tensor
+from fmkernels.paths.spec import LoweredPath
 
-_TANGENT_SPEC = PathSpec("tangent", is_loss_only=True)
+type Factors[Value] = Value | Sequence[Value] | Mapping[Any, Value]
+"""One value, or one for each factor of a product."""
+
+_PREDICTIONS = ("velocity", "data")
+
+
+def _get_keys(factors: object) -> list[Any] | None:
+    """Returns the keys or indices of a container, and None for a single value."""
+    if isinstance(factors, Mapping):
+        return list(factors)
+    return list(range(len(factors))) if isinstance(factors, (tuple, list)) else None
+
+
+def _get_values(factors: Any) -> list[Any]:
+    keys = _get_keys(factors)
+    return [factors] if keys is None else [factors[key] for key in keys]
+
+
+def _map_factors(function: Callable[[Any], Path], factors: Any) -> Factors[Path]:
+    if isinstance(factors, Mapping):
+        return {key: function(value) for key, value in factors.items()}
+    return tuple(map(function, factors)) if isinstance(factors, (tuple, list)) else function(factors)
 
 
 class GeodesicPath(Path):
     """x_t = exp(noise, kappa(t) log(noise, data)): the shortest curve on a manifold, in closed form.
 
-    It works in `interpolate`, `target_velocity`, `sample_path`, the losses and `sample`, for models that
-    predict the velocity. `noise` is a tensor of points, such as `manifold.sample_uniform(data.shape)`.
+    It works in `interpolate`, `target_velocity`, `sample_path`, the losses, `convert` and `sample`, for
+    models that predict the velocity or the data. `noise` is a tensor of points, such as
+    `manifold.sample_uniform(data.shape)`.
 
     Args:
         manifold: A manifold from `fm.manifolds`. For a product such as SE(3), a tuple or dict of them, with
             the structure of the state. `sample` and `FlowMatching` take the whole product, and the other ops
             take one factor, `path[key]`.
-        path: An affine path. Its alpha is kappa, and it gives the direction of time.
+        path: An affine path. Its alpha is kappa, and it gives the direction of time. For a product, it may be
+            a tuple or dict with a path for each factor.
 
     Raises:
         TypeError: If `manifold` is not a manifold, or a non-empty tuple or dict of manifolds.
-        ValueError: If `path` is not affine.
+        ValueError: If a path is not affine, or the paths of a product differ in direction or lack a factor.
 
     >>> path = fm.GeodesicPath(fm.manifolds.Sphere())
     >>> fm.sample_path(torch.tensor([1.0, 0.0, 0.0]), torch.tensor([0.0, 1.0, 0.0]), 1 / 3, path=path)
@@ -43,109 +69,141 @@ class GeodesicPath(Path):
 
     _arguments = ("manifold", "base_path")
 
-    def __init__(self, manifold: Any, *, path: Path = LINEAR) -> None:
-        factors = list(manifold.values()) if isinstance(manifold, Mapping) else manifold
-        factors = factors if isinstance(factors, (tuple, list)) else [factors]
+    def __init__(self, manifold: Factors[Manifold], *, path: Factors[Path] = LINEAR) -> None:
+        factors = _get_values(manifold)
         if not factors or not all(isinstance(factor, Manifold) for factor in factors):
             raise TypeError(
                 "manifold must be a manifold such as fm.manifolds.Sphere(), or a tuple or dict of them; "
                 f"got {manifold!r}"
             )
-        self.manifold, self.base_path = manifold, validate_affine_path(path)
-        self.is_reversed = path.is_reversed
+        keys, path_keys = _get_keys(manifold), _get_keys(path)
+        if path_keys is not None and (keys is None or set(keys) != set(path_keys)):
+            expected = "one path" if keys is None else f"one path, or a path for each of the factors {keys}"
+            raise ValueError(f"path must be {expected}; got paths for {path_keys}")
+        self.manifold = manifold
+        self.base_path: Any = _map_factors(validate_affine_path, path)
+        self.is_reversed, *other_directions = [factor.is_reversed for factor in _get_values(path)]
+        if any(is_reversed != self.is_reversed for is_reversed in other_directions):
+            raise ValueError(
+                f"the factors share their times, so all or none of path must be reversed; got {path}"
+            )
 
     def reversed(self) -> Self:
-        return self._replace(base_path=self.base_path.reversed(), is_reversed=not self.is_reversed)
+        base_path = _map_factors(lambda path: path.reversed(), self.base_path)
+        return self._replace(base_path=base_path, is_reversed=not self.is_reversed)
 
     def __getitem__(self, key: Any) -> Path:
-        """The path of one factor of a product. For `Euclidean()` it is the affine path itself."""
+        """Returns the path of one factor of a product. For `Euclidean()` it is the affine path itself."""
         if isinstance(self.manifold, Manifold):
             raise TypeError(f"only a path on a tuple or dict of manifolds has factors; got {self!r}")
         factor = self.manifold[key]
-        return self.base_path if type(factor) is Euclidean else self._replace(manifold=factor)
+        path = self.base_path if isinstance(self.base_path, Path) else self.base_path[key]
+        return path if type(factor) is Euclidean else self._replace(manifold=factor, base_path=path)
 
-    def check_prediction(self, prediction: str, t: Any) -> None:
+    def get_leaf_paths(self, structure: Structure) -> list[Path]:
+        """Returns the path of each tensor of a state. Raises if the structure differs from the product's."""
+        if isinstance(self.manifold, Manifold):
+            return [self] * len(structure.keys)
+        structure.get_manifolds(self.manifold)
+        return [self[key] for key in structure.keys]
+
+    def check_prediction(self, prediction: str, t: Tensor | float) -> None:
         super().check_prediction(prediction, t)
-        if prediction != "velocity":
-            raise ValueError(f"prediction must be 'velocity' on a GeodesicPath; got {prediction!r}")
+        if prediction not in _PREDICTIONS:
+            raise ValueError(f"prediction must be 'velocity' or 'data' on a GeodesicPath; got {prediction!r}")
 
-    def evaluate(
-        self, noise: Any, data: Any, t: Any, z: Any, dtype: Any, needs_x_t: bool, needs_velocity: bool
-    ) -> tuple[Any, Any]:
-        """x_t in `dtype` (by default data's) and the velocity. An omitted one is None."""
-        validation.check_dtype(dtype)
-        x, y, time = self._prepare_inputs(noise, data, t, z)
-        x_t, velocity = self._compute(x, y, time, needs_x_t, needs_velocity)
-        return self.manifold.round_points(x_t, dtype or data.dtype) if needs_x_t else None, velocity
-
-    def lower(
-        self, noise: Any, data: Any, t: Any, z: Any, mask: Any, needs_x_t: bool, needs_velocity: bool
-    ) -> LoweredPath:
-        """Serves a loss. x_t may differ from the velocity in shape, so it comes from `evaluate`."""
-        x, y, time = self._prepare_inputs(noise, data, t, z)
-        loss_time = time if isinstance(t, Tensor) else t
-        if mask is not None:
-            is_selected, placeholder = self._make_point_mask(mask, y), self.manifold.make_point(y)
-            if isinstance(time, Tensor):
-                time = replace_masked_times(time, mask, self._make_tangent_like(y), 0.5)
-            x, y = torch.where(is_selected, x, placeholder), torch.where(is_selected, y, placeholder)
-        return _TANGENT_SPEC, {"velocity": self._compute(x, y, time, False, True)[1], "t": loss_time}
-
-    def replace_padding(self, name: str, x: Any, mask: Any) -> Tensor:
-        """`x` with a valid point in place of each invalid one that `mask` excludes from the loss."""
-        check_tensor(name, x)
-        self.manifold.get_batch_shape(name, x.shape)
-        is_kept = self._make_point_mask(mask, x) | align_left(self.manifold.is_valid(x), x)
-        return torch.where(is_kept, x, self.manifold.make_point(x))
-
-    def _make_tangent_like(self, x: Tensor) -> Tensor:
-        return x.new_empty(()).expand(self.manifold.get_tangent_shape(x.shape))
-
-    def _make_point_mask(self, mask: Any, x: Tensor) -> Tensor:
-        """Whether `mask` selects any component of each point's tangent vector. It broadcasts with `x`."""
-        tangent_like = self._make_tangent_like(x)
-        is_selected = to_mask_tensor(mask, tangent_like)
-        if tangent_like.ndim > len(self.manifold.get_batch_shape("data", x.shape)):
-            is_selected = is_selected.any(-1)
-        return align_left(is_selected, x)
-
-    def _prepare_inputs(self, noise: Any, data: Any, t: Any, z: Any) -> tuple[Tensor, Tensor, Any]:
-        """noise and data in the compute dtype, and a float or a tensor of times with the batch's rank."""
+    def get_single_manifold(self) -> Manifold:
         if not isinstance(self.manifold, Manifold):
             raise ValueError(
                 "path is on a product of manifolds; pass one factor, path[key], with its tensors"
             )
-        check_tensor("noise", noise)
-        check_tensor("data", data)
-        self.check_z(z, noise)
-        batch_shape = self.manifold.get_batch_shape("data", data.shape)
-        x, y = to_compute_dtype(noise, data)
-        time = self.base_path.prepare_time(t, y)
-        if isinstance(time, Tensor) and time.ndim == 0:
-            time = time.to(y.device)
-        check_path_inputs({"noise": noise, "data": data}, time)
-        if not isinstance(time, Tensor):
-            return x, y, time
-        if any(size != 1 for size in time.shape[len(batch_shape) :]):
-            raise ValueError(
-                f"t has shape {list(time.shape)}, but needs one time for each point: {list(batch_shape)}"
-            )
-        if (values := get_readable_values(time)) is not None:
-            validation.check_time_range("t", values)
-        else:
-            time = torch.where((time >= 0) & (time <= 1), time, torch.nan)
-        return x, y, time.reshape((*time.shape, *[1] * len(batch_shape))[: len(batch_shape)])
+        return self.manifold
 
-    def _compute(
-        self, x: Tensor, y: Tensor, time: Any, needs_x_t: bool, needs_velocity: bool
-    ) -> tuple[Any, Any]:
-        x, y = self.manifold.check_points("noise", x), self.manifold.check_points("data", y)
-        schedule = self.base_path.compute_schedule(time)
-        kappa, d_kappa = schedule.alpha, schedule.d_alpha
-        if isinstance(time, Tensor):
-            # The second term passes on the NaN of an invalid time, which a constant derivative would hide.
-            kappa, d_kappa = kappa.to(y.dtype), (d_kappa + (time - time).detach()).to(y.dtype)
-        return self.manifold.compute_geodesic(x, y, kappa, d_kappa, needs_x_t, needs_velocity)
+    def validate_endpoints(
+        self, noise: Tensor | LazyNoise, data: Tensor, z: Tensor | LazyNoise | None, *others: Tensor
+    ) -> GeometrySpec:
+        """Returns the spec of a program whose fields are `data`, `noise` and `others`."""
+        check_tensor("noise", noise)
+        self.check_z(z, noise)
+        return self.get_single_manifold().get_spec("data", data, noise, *others)  # type: ignore[arg-type]
+
+    def to_point_times(self, t: Tensor | float, points: Tensor) -> Tensor | float:
+        """Removes the axes of `t` that align with the axes of a point. Each must have size 1."""
+        if not isinstance(t, Tensor) or t.ndim <= max(points.ndim - 2, 0):
+            return t
+        batch_shape = self.manifold.get_batch_shape("data", points.shape)
+        if t.ndim <= len(batch_shape):
+            return t
+        validation.check_alignment("t", t.shape, "data", points.shape)
+        if any(size != 1 for size in t.shape[len(batch_shape) :]):
+            raise ValueError(
+                f"t has shape {list(t.shape)}, but needs one time for each point: {list(batch_shape)}"
+            )
+        return t.reshape(t.shape[: len(batch_shape)])
+
+    def lower_progress(self, spec: GeometrySpec, t: Tensor | float, like: Tensor) -> LoweredPath:
+        """Returns the spec and the operands of kappa, for a result of `to_point_times`."""
+        like = like if spec.dtype is torch.float32 else like.new_empty((), dtype=spec.dtype)
+        if not (is_compiling() and isinstance(t, Tensor) and t.is_cpu):
+            return self.base_path.lower_schedule(t, like)
+        # A compiled graph gives NaN for an invalid time on every path, but the CPU kernel would raise.
+        validation.check_time_type("t", t)
+        t = torch.where((t >= 0) & (t <= 1), t, torch.nan)
+        path_spec, operands = ScheduledPath.lower_schedule(self.base_path, t, like)
+        return path_spec, {**operands, "t": 0.5, "d_alpha": operands["d_alpha"] + (t - t).detach()}
+
+    def evaluate(
+        self,
+        noise: Tensor | LazyNoise,
+        data: Tensor,
+        t: Tensor | float,
+        z: Tensor | LazyNoise | None,
+        dtype: torch.dtype | None,
+        needs_x_t: bool,
+        needs_velocity: bool,
+    ) -> Sequence[Tensor]:
+        """Returns those of x_t and the velocity that are needed. x_t has `dtype`, or else data's."""
+        spec = self.validate_endpoints(noise, data, z)
+        path_spec, schedule = self.lower_progress(spec, self.to_point_times(t, data), data)
+        x_t_dtype = dtype or data.dtype if needs_x_t else None
+        program = programs.build_path_program(spec, path_spec, x_t_dtype, needs_velocity)
+        return self.manifold.run_program(spec, program, {"data": data, "noise": noise, **schedule})
+
+    def convert(
+        self, value: Tensor, x_t: Tensor, t: Tensor | float, source: str, to: str, dtype: torch.dtype | None
+    ) -> Tensor:
+        """Implements `fm.convert`: the velocity is log(x_t, data) kappa' / (1 - kappa)."""
+        if source not in _PREDICTIONS or to not in _PREDICTIONS:
+            raise ValueError(
+                f"source and to must be 'velocity' or 'data' on a GeodesicPath; got {source!r} and {to!r}. "
+                "For the other predictions, path must have the form alpha(t) data + beta(t) noise"
+            )
+        check_tensor("value", value)
+        spec, base_path = self.get_single_manifold().get_spec("x_t", x_t, value), self.base_path
+        path_spec, operands = self.lower_progress(spec, self.to_point_times(t, x_t), x_t)
+        if is_endpoint(t):  # This raises if the conversion is undefined, also for tensor coefficients.
+            compute_conversion_weights(base_path.to_convex_schedule(base_path.schedule(t)), source, to)
+        is_linear = path_spec.kind == "linear"
+        if not is_linear:
+            schedule = base_path.schedule_type(*[operands[name] for name in base_path.schedule_type._fields])
+            operands["weight"] = compute_conversion_weights(
+                base_path.to_convex_schedule(schedule), source, to
+            )[0]
+        program = programs.build_conversion_program(spec, path_spec if is_linear else None, source, to, dtype)
+        return self.manifold.run_program(spec, program, {"x_t": x_t, "value": value, **operands})[0]
+
+    def to_point_mask(self, mask: Tensor | bool, name: str, x: Tensor) -> Tensor:
+        """Returns whether `mask` selects any component of the tangent vector at each point of `x`."""
+        batch_rank = len(self.manifold.get_batch_shape(name, x.shape))
+        if isinstance(mask, Tensor) and mask.ndim <= batch_rank:
+            return mask
+        tangent_like = x.new_empty(()).expand(self.manifold.get_tangent_shape(x.shape))
+        is_selected = to_mask_tensor(mask, tangent_like)
+        return is_selected.any(-1) if is_selected.ndim > batch_rank else is_selected
+
+    def replace_padding(self, name: str, x: Tensor, mask: Tensor | bool) -> Tensor:
+        """Returns `x` with a valid point in place of each invalid one that `mask` excludes from the loss."""
+        return self.get_single_manifold().replace_padding(name, x, self.to_point_mask(mask, name, x))
 
     def __repr__(self) -> str:
         return f"GeodesicPath({self.manifold!r}, path={self.base_path!r})"

@@ -1,99 +1,74 @@
-"""Quaternion arithmetic. A quaternion is [4, ...] components (w, x, y, z), and a vector is [3, ...]."""
+"""Formulas on quaternions, whose components are (w, x, y, z), and on row-major rotation matrices."""
 
-import torch
-from torch import Tensor
+from fmkernels.formula import Expr, less, maximum, sqrt
+from fmkernels.manifolds.vectors import Vector
 
-from fmkernels.manifolds.numerics import compute_smooth_sqrt
-
-
-def to_components(x: Tensor) -> Tensor:
-    """[..., D] as a contiguous [D, ...], over which torch's elementwise loops vectorize."""
-    return torch.stack(x.unbind(-1))
+type SymmetricMatrix = list[Vector]
 
 
-def from_components(components: Tensor) -> Tensor:
-    return torch.stack(components.unbind(), -1)
+def split_quaternion(q: Vector) -> tuple[Expr, Vector]:
+    """Returns the real part and the vector part."""
+    return q.components[0], Vector(q.components[1:])
 
 
-def compute_dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(0)
+def split_rows(matrix: Vector) -> list[Vector]:
+    return [Vector(matrix.components[start : start + 3]) for start in (0, 3, 6)]
 
 
-def normalize(components: Tensor) -> Tensor:
-    return components / compute_dot(components, components).sqrt()
+def multiply_by_vector(q: Vector, v: Vector) -> Vector:
+    """Returns the Hamilton product q (0, v)."""
+    real, imaginary = split_quaternion(q)
+    return Vector([-imaginary.dot(v), *(imaginary.cross(v) + v * real)])
 
 
-def compute_cross(a: Tensor, b: Tensor) -> Tensor:
-    return torch.linalg.cross(a, b, dim=0)
+def compute_relative_rotation(q: Vector, p: Vector) -> tuple[Expr, Vector]:
+    """Returns the real and vector parts of conjugate(q) p, with the sign that makes the first positive."""
+    cosine = q.dot(p)
+    sign = 1 - 2 * less(cosine, 0)
+    # conjugate(q) q has no vector part, and subtracting q first is exact for a small angle.
+    (q_real, q_vector), (real, vector) = split_quaternion(q), split_quaternion(p * sign - q)
+    return sign * cosine, vector.cross(q_vector) + vector * q_real - q_vector * real
 
 
-def multiply_by_vector(q: Tensor, v: Tensor) -> Tensor:
-    """The Hamilton product q (0, v)."""
-    return torch.cat([-compute_dot(q[1:], v)[None], q[0] * v + compute_cross(q[1:], v)])
-
-
-def compute_relative_vector(q: Tensor, p: Tensor) -> Tensor:
-    """The vector part of the Hamilton product conjugate(q) p."""
-    return q[0] * p[1:] - p[0] * q[1:] - compute_cross(q[1:], p[1:])
-
-
-def apply_rotation_vector(q: Tensor, rotation_vector: Tensor) -> Tensor:
-    """q Exp(rotation_vector), normalized."""
-    angle = compute_smooth_sqrt(compute_dot(rotation_vector, rotation_vector))
-    half_angle = angle / 2
-    return normalize(
-        half_angle.cos() * q + multiply_by_vector(q, (half_angle.sin() / angle) * rotation_vector)
+def to_matrix(q: Vector) -> Vector:
+    """Returns the rotation matrix of a quaternion of any norm."""
+    w, x, y, z = q
+    _, sx, sy, sz = q * (2 / q.dot(q))
+    return Vector(
+        [
+            *(1 - (sy * y + sz * z), sx * y - sz * w, sx * z + sy * w),
+            *(sx * y + sz * w, 1 - (sx * x + sz * z), sy * z - sx * w),
+            *(sx * z - sy * w, sy * z + sx * w, 1 - (sx * x + sy * y)),
+        ]
     )
 
 
-def compute_rotation_vector(q: Tensor, p: Tensor) -> Tensor:
-    """Log(conjugate(q) p), with an angle in [0, pi]. It does not depend on the norms of `q` and `p`."""
-    cosine = compute_dot(q, p)
-    sign = 1 - 2 * (cosine < 0).to(q.dtype)  # p and -p are one rotation. Take the one that is nearer to q.
-    vector = compute_relative_vector(q, sign * p - q)  # The subtraction is exact for a small angle.
-    sine = compute_smooth_sqrt(compute_dot(vector, vector))
-    return (2 * torch.atan2(sine, sign * cosine) / sine) * vector
+def _square_with_unit_trace(rows: SymmetricMatrix) -> SymmetricMatrix:
+    """Dividing by the trace keeps the dominant eigenvalue between 1/4 and 1."""
+    products = {(i, j): rows[i].dot(rows[j]) for i in range(4) for j in range(i, 4)}
+    scale = 1 / Vector(products[i, i] for i in range(4)).sum()
+    return [Vector(products[min(i, j), max(i, j)] for j in range(4)) * scale for i in range(4)]
 
 
-def to_matrix(q: Tensor) -> Tensor:
-    """The rotation matrices [..., 3, 3] of unit quaternions."""
-    w, x, y, z = q.unbind()
-    half_entries = [
-        *(0.5 - y * y - z * z, x * y - w * z, x * z + w * y),
-        *(x * y + w * z, 0.5 - x * x - z * z, y * z - w * x),
-        *(x * z - w * y, y * z + w * x, 0.5 - x * x - y * y),
-    ]
-    return (2 * from_components(torch.stack(half_entries))).unflatten(-1, (3, 3))
-
-
-def _multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
-    """The product of [4, 4, ...] matrices. A matmul would lose precision under autocast or TF32."""
-    return (a[:, :, None] * b[None]).sum(1)
-
-
-def from_matrix(matrix: Tensor, squaring_count: int = 0) -> Tensor:
-    """The unit quaternion of the rotation nearest to each [..., 3, 3] matrix, by power iteration.
+def from_matrix(matrix: Vector, squaring_count: int = 0) -> Vector:
+    """Returns a quaternion, not normalized, of the rotation nearest to `matrix`, by power iteration.
 
     It is the dominant eigenvector of a symmetric 4 x 4 matrix, which is 4 q q^T for a rotation. The error is
     of order e^2 for a matrix at a distance e from a rotation, and each of `squaring_count` squares it.
     """
-    entries = to_components(matrix.flatten(-2))
-    xx, xy, xz, yx, yy, yz, zx, zy, zz = entries.unbind()
-    scale = (compute_dot(entries, entries) / 3).sqrt()  # 1 for a rotation.
+    xx, xy, xz, yx, yy, yz, zx, zy, zz = matrix
+    scale = sqrt(matrix.dot(matrix) * (1 / 3))  # It is 1 for a rotation.
     rows = [
-        *(scale + xx + yy + zz, zy - yz, xz - zx, yx - xy),
-        *(zy - yz, scale + xx - yy - zz, xy + yx, xz + zx),
-        *(xz - zx, xy + yx, scale - xx + yy - zz, yz + zy),
-        *(yx - xy, xz + zx, yz + zy, scale - xx - yy + zz),
+        Vector([(scale + xx) + (yy + zz), zy - yz, xz - zx, yx - xy]),
+        Vector([zy - yz, (scale + xx) - (yy + zz), xy + yx, xz + zx]),
+        Vector([xz - zx, xy + yx, (scale - xx) + (yy - zz), yz + zy]),
+        Vector([yx - xy, xz + zx, yz + zy, (scale - xx) - (yy - zz)]),
     ]
-    outer = (torch.stack(rows) / (4 * scale)).unflatten(0, (4, 4))
-    for index in range(squaring_count):
-        outer = _multiply_matrices(outer, outer)
-        if index % 4 == 3:  # The dominant eigenvalue is at least 1/4 of the trace, so this avoids underflow.
-            outer = outer / (outer[0, 0] + outer[1, 1] + outer[2, 2] + outer[3, 3])
-    # Start from the column with the largest diagonal entry, which is never small, even at an angle of pi.
-    column, largest = outer[0], outer[0, 0]
-    for index in range(1, 4):
-        column = torch.where(outer[index, index] > largest, outer[index], column)
-        largest = torch.maximum(largest, outer[index, index]).detach()
-    return normalize(compute_dot(outer, column[:, None]))
+    for _ in range(squaring_count):
+        rows = _square_with_unit_trace(rows)
+    # The iteration starts from the row with the largest diagonal entry, which is never small, even at pi.
+    start, largest = rows[0], rows[0].components[0]
+    for index, row in enumerate(rows[1:], 1):
+        start = row.select(less(largest, row.components[index]), start)
+        largest = maximum(largest, row.components[index])
+    return Vector(row.dot(start) for row in rows)

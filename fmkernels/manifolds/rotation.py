@@ -1,30 +1,91 @@
 """The rotation group SO(3)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from fmkernels.formula import Expr, atan2, cos, less, minimum, sin, sqrt
 from fmkernels.manifolds import quaternions
 from fmkernels.manifolds.base import Manifold
-from fmkernels.manifolds.numerics import project_to_unit_norm
-from fmkernels.manifolds.quaternions import from_components, normalize, to_components
+from fmkernels.manifolds.geometry import TOLERANCE, Geodesic, Geometry, UnitVectorGeometry, is_off_unit_norm
+from fmkernels.manifolds.vectors import Vector, compute_norm
 
 # The power iteration's exponent is then over 4,000. That converges unless two rotations are nearly tied.
 _PROJECTION_SQUARING_COUNT = 11
 
 
-def _is_matrix(shape: Sequence[int]) -> bool:
-    return shape[-1] == 3
+class QuaternionGeometry(UnitVectorGeometry):
+    """No result depends on the norms of the quaternions."""
+
+    def __init__(self, size: int, dtype: torch.dtype) -> None:
+        super().__init__(4, dtype)
+        self.tangent_shape = (3,)
+
+    def to_quaternion(self, x: Vector, squaring_count: int = 0) -> Vector:
+        return x
+
+    def to_point(self, q: Vector) -> Vector:
+        return q * (1 / sqrt(q.dot(q)))
+
+    def _rotate(self, q: Vector, half_angle: Expr, axis: Vector, axis_norm: Expr) -> Vector:
+        turn = quaternions.multiply_by_vector(q, axis * (sin(half_angle) / axis_norm))
+        return self.to_point(turn + q * cos(half_angle))
+
+    def exp(self, x: Vector, u: Vector) -> Vector:
+        angle = self.compute_smooth_norm(u.dot(u))
+        return self._rotate(self.to_quaternion(x, 1), 0.5 * angle, u, angle)
+
+    def log(self, x: Vector, y: Vector) -> Vector:
+        return self.follow_geodesic(x, y, 0.0).velocity
+
+    def compute_distance(self, x: Vector, y: Vector) -> Expr:
+        cosine, axis = quaternions.compute_relative_rotation(self.to_quaternion(x), self.to_quaternion(y))
+        return 2 * atan2(compute_norm(axis.dot(axis)), cosine)
+
+    def follow_geodesic(self, x: Vector, y: Vector, fraction: Expr | float) -> Geodesic:
+        start = self.to_quaternion(x)
+        cosine, axis = quaternions.compute_relative_rotation(start, self.to_quaternion(y))
+        sine = self.compute_smooth_norm(axis.dot(axis))
+        half_angle = atan2(sine, cosine)
+        return Geodesic(
+            self._rotate(start, fraction * half_angle, axis, sine), axis * (2 * half_angle / sine)
+        )
+
+    def to_ambient(self, x: Vector, u: Vector) -> Vector:
+        return quaternions.multiply_by_vector(x, u * 0.5)
 
 
-def _to_quaternion(x: Tensor) -> Tensor:
-    return quaternions.from_matrix(x) if _is_matrix(x.shape) else to_components(x)
+class MatrixGeometry(QuaternionGeometry):
+    def __init__(self, size: int, dtype: torch.dtype) -> None:
+        super().__init__(size, dtype)
+        self.point_shape = (3, 3)
 
+    def to_quaternion(self, x: Vector, squaring_count: int = 0) -> Vector:
+        return quaternions.from_matrix(x, squaring_count)
 
-def _from_quaternion(q: Tensor, shape: Sequence[int]) -> Tensor:
-    return quaternions.to_matrix(q) if _is_matrix(shape) else from_components(q)
+    def to_point(self, q: Vector) -> Vector:
+        return quaternions.to_matrix(q)
+
+    def project(self, x: Vector) -> Vector:
+        return self.to_point(self.to_quaternion(self.scale_to_unit_magnitude(x), _PROJECTION_SQUARING_COUNT))
+
+    def to_ambient(self, x: Vector, u: Vector) -> Vector:
+        """Returns R hat(u), row by row."""
+        return Vector(entry for row in quaternions.split_rows(x) for entry in row.cross(u))
+
+    def is_invalid(self, x: Vector) -> Expr:
+        """The rows of a rotation are unit vectors, and each is the cross product of the next two."""
+        rows = quaternions.split_rows(x)
+        errors = [error for i in range(3) for error in rows[i - 2].cross(rows[i - 1]) - rows[i]]
+        flags = Vector([*map(is_off_unit_norm, rows), *[less(TOLERANCE, abs(error)) for error in errors]])
+        return minimum(flags.sum(), 1)
+
+    def make_placeholder(self) -> Vector:
+        return Vector(float(row == column) for row in range(3) for column in range(3))
+
+    def to_uniform_point(self, random: Vector) -> Vector:
+        return self.to_point(random)
 
 
 class SO3(Manifold):
@@ -38,65 +99,16 @@ class SO3(Manifold):
     tensor([0.0000, 0.0000, 3.1416])
     """
 
-    def get_batch_shape(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
-        if tuple(shape[-1:]) != (4,) and tuple(shape[-2:]) != (3, 3):
-            raise ValueError(f"{name} must have shape [..., 4] or [..., 3, 3] on SO3(); got {list(shape)}")
-        return tuple(shape[: -2 if _is_matrix(shape) else -1])
+    def _select_geometry(self, name: str, shape: Sequence[int]) -> tuple[type[Geometry], int, int]:
+        if len(shape) and shape[-1] == 4:
+            return QuaternionGeometry, 4, 1
+        if tuple(shape[-2:]) == (3, 3):
+            return MatrixGeometry, 3, 2
+        raise ValueError(f"{name} must have shape [..., 4] or [..., 3, 3] on SO3(); got {list(shape)}")
 
     def get_tangent_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return (*self.get_batch_shape("x", shape), 3)
 
-    def compute_geodesic(
-        self, x: Tensor, y: Tensor, fraction: Any, speed: Any, needs_point: bool, needs_velocity: bool
-    ) -> tuple[Any, Any]:
-        start = _to_quaternion(x)
-        u = quaternions.compute_rotation_vector(start, _to_quaternion(y))
-        point = (
-            _from_quaternion(quaternions.apply_rotation_vector(start, fraction * u), x.shape)
-            if needs_point
-            else None
-        )
-        return point, from_components(speed * u) if needs_velocity else None
-
-    def retract(self, x: Tensor, stepped: Tensor) -> Tensor:
-        if not _is_matrix(x.shape):
-            u = 2 * quaternions.compute_relative_vector(to_components(x), to_components(stepped - x))
-            return self._exp(x, from_components(u))
-        return self._exp(x, torch.linalg.cross(stepped - x, x).sum(-2) / 2)  # The inverse of `_to_ambient`.
-
-    def make_point(self, like: Tensor) -> Tensor:
-        if _is_matrix(like.shape):
-            return torch.eye(3, dtype=like.dtype, device=like.device)
-        return like.new_full((), 0.5)
-
-    def _exp(self, x: Tensor, u: Tensor) -> Tensor:
-        return _from_quaternion(
-            quaternions.apply_rotation_vector(_to_quaternion(x), to_components(u)), x.shape
-        )
-
-    def _log(self, x: Tensor, y: Tensor) -> Tensor:
-        return from_components(quaternions.compute_rotation_vector(_to_quaternion(x), _to_quaternion(y)))
-
-    def _project(self, x: Tensor) -> Tensor:
-        if _is_matrix(x.shape):
-            return quaternions.to_matrix(quaternions.from_matrix(x, _PROJECTION_SQUARING_COUNT))
-        return project_to_unit_norm(x)
-
-    def _to_ambient(self, x: Tensor, u: Tensor) -> Tensor:
-        if _is_matrix(x.shape):
-            return torch.linalg.cross(x, u[..., None, :])  # R hat(u), row by row.
-        return from_components(quaternions.multiply_by_vector(to_components(x), to_components(u) / 2))
-
-    def _sample_uniform(self, shape: tuple[int, ...], options: dict[str, Any]) -> Tensor:
-        return _from_quaternion(
-            normalize(torch.randn((4, *self.get_batch_shape("x", shape)), **options)), shape
-        )
-
-    def _compute_deviation(self, x: Tensor) -> Tensor:
-        if not _is_matrix(x.shape):
-            return (torch.linalg.vector_norm(x, dim=-1) - 1).abs()
-        # The rows of a rotation are unit vectors, and each is the cross product of the next two.
-        rows = to_components(x.flatten(-2)).unflatten(0, (3, 3))
-        cross_error = torch.linalg.cross(rows.roll(-1, 0), rows.roll(1, 0), dim=1) - rows
-        norm_error = (rows * rows).sum(1).sqrt() - 1
-        return torch.maximum(cross_error.abs().amax((0, 1)), norm_error.abs().amax(0))
+    def _draw_random(self, shape: Sequence[int], like: Tensor, generator: torch.Generator | None) -> Tensor:
+        quaternion_shape = (*self.get_batch_shape("x", shape), 4)
+        return torch.randn(quaternion_shape, generator=generator, dtype=like.dtype, device=like.device)

@@ -9,7 +9,7 @@ from torch import Tensor, float64
 
 from fmkernels.ops.scalars import divide, get_math_module
 from fmkernels.ops.validation import check_time_type, validate_number
-from fmkernels.paths.base import ScheduledPath, UnitSchedule
+from fmkernels.paths.base import Schedule, ScheduledPath, UnitSchedule
 from fmkernels.paths.spec import LoweredPath, PathSpec
 
 _HALF_PI = math.pi / 2
@@ -41,6 +41,9 @@ class LinearPath(ScheduledPath):
     def _schedule(self, progress: Any, one_minus_progress: Any) -> tuple:
         beta = one_minus_progress + self.sigma_min * progress if self.sigma_min else one_minus_progress
         return progress, beta, 1.0, self.sigma_min - 1
+
+    def _complement_alpha(self, schedule: Schedule) -> Any:
+        return 1 - schedule.alpha if self.sigma_min else schedule.beta
 
     def prepare_time(self, t: Any, like: Any) -> Any:
         if isinstance(t, Tensor):
@@ -78,7 +81,14 @@ def is_default_linear(path: Any, t: Any) -> bool:
     return _is_evaluated_in_kernel(path, t) and not (path.sigma_min or path.needs_z)
 
 
-class CosinePath(ScheduledPath):
+class _VariancePreservingPath(ScheduledPath):
+    """A path with alpha^2 + beta^2 = 1."""
+
+    def _complement_alpha(self, schedule: Schedule) -> Any:
+        return schedule.beta * schedule.beta / (1 + schedule.alpha)
+
+
+class CosinePath(_VariancePreservingPath):
     """x_t = sin(pi t/2) data + cos(pi t/2) noise: a quarter circle, which preserves unit variance.
 
     >>> fm.interpolate(torch.zeros(1), torch.ones(1), 1 / 3, path=fm.CosinePath())
@@ -121,8 +131,11 @@ class PolynomialPath(ScheduledPath):
             beta = abs(math.expm1(n * math.log1p(-one_minus_progress))) if is_near_data else 1 - alpha
         return alpha, beta, d_alpha, -d_alpha
 
+    def _complement_alpha(self, schedule: Schedule) -> Any:
+        return schedule.beta
 
-class LinearVPPath(ScheduledPath):
+
+class LinearVPPath(_VariancePreservingPath):
     """x_t = t data + sqrt(1 - t^2) noise. The velocity is infinite at the data endpoint.
 
     >>> fm.interpolate(torch.ones(1), torch.zeros(1), 0.6, path=fm.LinearVPPath())
@@ -136,7 +149,7 @@ class LinearVPPath(ScheduledPath):
         return progress, beta, 1.0, divide(-progress, beta)
 
 
-class VPPath(ScheduledPath):
+class VPPath(_VariancePreservingPath):
     """The variance-preserving diffusion: alpha = exp(-T/2) and beta = sqrt(1 - alpha^2).
 
     T = (1 - t)^2 (beta_max - beta_min)/2 + (1 - t) beta_min. The velocity is infinite at the data endpoint,

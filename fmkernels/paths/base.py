@@ -119,12 +119,6 @@ class Path:
         """
         raise NotImplementedError
 
-    def evaluate(
-        self, noise: Any, data: Any, t: Any, z: Any, dtype: Any, needs_x_t: bool, needs_velocity: bool
-    ) -> tuple[Any, Any]:
-        """x_t and the velocity from torch ops, in place of a program. Only for a path with a `manifold`."""
-        raise NotImplementedError
-
     def _lower_endpoints(self, noise: Any, data: Any, t: Any, z: Any) -> LoweredPath:
         validation.check_time_type("t", t)
         self.check_z(z, noise)
@@ -168,6 +162,14 @@ class ScheduledPath(Path):
             d_alpha, d_beta = -d_alpha, -d_beta
         return self.schedule_type(alpha, beta, d_alpha, d_beta)
 
+    def to_convex_schedule(self, schedule: Schedule) -> Schedule:
+        """Returns the schedule with the same alpha and with beta = 1 - alpha, which a geodesic follows."""
+        return Schedule(schedule.alpha, self._complement_alpha(schedule), schedule.d_alpha, -schedule.d_alpha)
+
+    def _complement_alpha(self, schedule: Schedule) -> Any:
+        """Returns 1 - alpha. A subclass derives it from beta where that avoids cancellation near the data."""
+        return 1 - schedule.alpha
+
     def compute_z_coefficients(self, t: Any) -> tuple[Any, Any]:
         """gamma and its derivative in t."""
         return self.blur or 0.0, 0.0
@@ -201,7 +203,7 @@ class ScheduledPath(Path):
         self.check_z(z, noise)
         time = self.prepare_time(t, data)
         coefficients = self._compute_coefficients(time)
-        is_loss_only = mask is not None and isinstance(time, Tensor) and _any_requires_grad(coefficients)
+        is_loss_only = mask is not None and isinstance(time, Tensor) and any_requires_grad(coefficients)
         if is_loss_only:
             validation.check_field("data", data)
             coefficients = self._compute_coefficients(replace_masked_times(time, mask, data, 0.5))
@@ -222,7 +224,7 @@ class ScheduledPath(Path):
         return coefficients
 
 
-def _any_requires_grad(coefficients: dict[str, Any]) -> bool:
+def any_requires_grad(coefficients: dict[str, Any]) -> bool:
     if is_functorch_active():  # A tensor under vmap hides whether an outer transform differentiates it.
         return True
     return True in [isinstance(x, Tensor) and x.requires_grad for x in coefficients.values()]

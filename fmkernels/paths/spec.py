@@ -11,11 +11,10 @@ class PathSpec(NamedTuple):
     | "linear" | are computed from t in the kernel |
     | "coefficients" | use the operands "alpha", "beta", "d_alpha" and "d_beta" |
     | "precomputed" | are the operands "x_t" and "velocity" |
-    | "tangent" | only the velocity is available, as the operand "velocity": a tangent vector on a manifold |
     | "endpoints" | are unavailable: the program reads only noise and data |
     """
 
-    kind: Literal["linear", "coefficients", "precomputed", "tangent", "endpoints"]
+    kind: Literal["linear", "coefficients", "precomputed", "endpoints"]
     is_reversed: bool = False  # Only for "linear". Other kinds have the direction in their operands.
     has_sigma_min: bool = False  # Only for "linear".
     has_z: bool = False  # x_t has the term gamma z.

@@ -36,7 +36,7 @@ def build_x_t(spec: PathSpec) -> Expr:
 
 
 def build_velocity(spec: PathSpec, noise: Expr = NOISE, data: Expr = DATA, z: Expr = Z) -> Expr:
-    if spec.kind in ("precomputed", "tangent"):
+    if spec.kind == "precomputed":
         return propagate_nan(field("velocity"), T)
     schedule = build_schedule(spec)
     velocity = schedule.d_alpha * data + schedule.d_beta * noise
@@ -47,6 +47,4 @@ def build_velocity(spec: PathSpec, noise: Expr = NOISE, data: Expr = DATA, z: Ex
 
 def get_checked_inputs(spec: PathSpec) -> list[Expr]:
     """The caller's arguments, which a program validates even if it does not read them."""
-    if spec.kind == "tangent":
-        return [T]
     return [NOISE, DATA, T, Z] if spec.has_z else [NOISE, DATA, T]

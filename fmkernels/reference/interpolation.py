@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from fmkernels.manifolds.geodesic import GeodesicPath
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.paths import LINEAR, CurvePath, Path, check_path
 from fmkernels.paths.base import PREDICTIONS
 from fmkernels.paths.custom import evaluate_with_derivative
-from fmkernels.reference.geodesics import compute_geodesic
+from fmkernels.reference.geodesics import compute_geodesic, convert_prediction
 from fmkernels.reference.operands import align_time, to_compute_dtype
 from fmkernels.reference.schedules import compute_mean_schedule, compute_schedule, compute_z_coefficients
 
@@ -26,7 +27,7 @@ def sample_path(
     path.check_z(z, noise)
     x0, x1, *auxiliary = to_compute_dtype(noise, data, *([] if z is None else [z]))
     time = align_time(t, x1)
-    if path.manifold is not None:
+    if isinstance(path, GeodesicPath):
         x_t, velocity = compute_geodesic(path, x0, x1, time)
     elif isinstance(path, CurvePath):
         x_t, velocity = evaluate_with_derivative(
@@ -78,6 +79,9 @@ def convert(
     validation.check_option("source", source, PREDICTIONS)
     validation.check_option("to", to, PREDICTIONS)
     value, x_t = to_compute_dtype(value, x_t)
+    if isinstance(path, GeodesicPath):
+        converted = convert_prediction(path, value, x_t, align_time(t, x_t), source, to)
+        return converted.to(dtype or x_t.dtype, copy=True)
     alpha, beta, d_alpha, d_beta = compute_schedule(path, align_time(t, x_t))
     if source == "velocity":
         determinant = d_alpha * beta - d_beta * alpha

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmkernels.manifolds.geodesic import GeodesicPath
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.reduction import REDUCTIONS
 from fmkernels.paths import LINEAR, Path, ScheduledPath, check_path
+from fmkernels.reference.geodesics import compute_residual
 from fmkernels.reference.interpolation import interpolate, target_velocity
 from fmkernels.reference.operands import align_coefficient, align_time, to_compute_dtype
 from fmkernels.reference.schedules import compute_schedule, compute_z_coefficients
@@ -127,7 +129,11 @@ def flow_matching_loss(
     check_path(path)
     path.check_z(z, noise)
     pred, noise, data = to_compute_dtype(pred, noise, data)
-    t = align_time(t, pred)  # On a manifold, pred may have fewer dimensions than data.
+    target = None
+    if isinstance(path, GeodesicPath):
+        pred = compute_residual(path, pred, noise, data, align_time(t, data), prediction)
+        target = torch.zeros_like(pred)
+    t = align_time(t, pred)
     if mask is not None and isinstance(path, ScheduledPath):  # Zero times an infinite derivative is NaN.
         is_selected = _align_mask(mask, pred)
         t, noise, data = (torch.where(is_selected, x, 0.5) for x in (t, noise, data))
@@ -137,7 +143,7 @@ def flow_matching_loss(
         level_weight = _NOISE_LEVEL_WEIGHTINGS[weighting](t if path.is_reversed else 1 - t)
         weight = level_weight if weight is None else level_weight * align_coefficient("weight", weight, pred)
         weighting = None
-    target = _compute_target(noise, data, t, path, z, prediction)
+    target = _compute_target(noise, data, t, path, z, prediction) if target is None else target
     return _compute_loss(pred, target, penalty, delta, weighting, power, weight, mask, reduction, denominator)
 
 

@@ -116,6 +116,9 @@ class Flow:
         p, q = [self._estimate_warp_exponent(t, t in unusable_endpoints) for t in (0.0, 1.0)]
         return None if p == q == 1 else TimeWarp(p, q)
 
+    def _convert_schedule(self, schedule: Schedule, to: str) -> tuple[Weight, Weight]:
+        return compute_conversion_weights(schedule, self.prediction, to)
+
     def get_conversion_weights(self, t: float, to: str) -> tuple[Weight, Weight] | None:
         """Returns the weights of the output and of x in the prediction `to`; None if it is the output."""
         if "velocity" in (self.prediction, to) and self.is_singular(t):
@@ -127,14 +130,14 @@ class Flow:
             return None
         schedule = self.get_schedule(t)
         try:
-            weights = compute_conversion_weights(schedule, self.prediction, to)
+            weights = self._convert_schedule(schedule, to)
         except ValueError as error:
             raise ValueError(
                 f"the {to} is undefined at t={t:g} for prediction={self.prediction!r}; "
                 "offset that end of times, or use steps="
             ) from error
         if self.is_learnable:
-            return compute_conversion_weights(self.get_differentiable_schedule(t), self.prediction, to)
+            return self._convert_schedule(self.get_differentiable_schedule(t), to)
         return weights
 
     def is_convertible(self, t: float, to: str) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fmkernels.manifolds.geodesic import GeodesicPath
 from fmkernels.model import State, Structure
 from fmkernels.model.times import get_time_dtype
 from fmkernels.model.writes import copy_tensor
@@ -14,11 +15,12 @@ from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.noise import lazy_noise
 from fmkernels.paths import LINEAR, Path
 from fmkernels.sampling.flow import Flow
+from fmkernels.sampling.geodesic_flow import CurvedFlow, check_geodesic_options, make_geodesic_flows
 from fmkernels.sampling.grids import Times
 from fmkernels.sampling.guidance.options import GuidanceOption, to_guidance
 from fmkernels.sampling.leaf import Leaf, NoiseSampler
 from fmkernels.sampling.loop import StepRule
-from fmkernels.sampling.manifold_leaf import ManifoldLeaf, check_manifold_options
+from fmkernels.sampling.manifold_leaf import EuclideanLeaf, ManifoldLeaf
 from fmkernels.sampling.masks import Inpaint, InpaintSchedule, split_inpaint
 from fmkernels.sampling.methods.adaptive import DormandPrince
 from fmkernels.sampling.methods.fixed import get_fixed_stages
@@ -97,11 +99,12 @@ class Solver(StepRule):
             rtol=rtol,
             atol=atol,
         )
-        manifolds = structure.get_manifolds(getattr(path, "manifold", None))
-        if manifolds[0] is not None:
-            check_manifold_options(spec, prediction, inpaint)
-            path = path.base_path  # type: ignore[union-attr]
-        flow = Flow(path, prediction, get_time_dtype(tensors), tensors[0].device)
+        flow_options = prediction, get_time_dtype(tensors), tensors[0].device
+        if isinstance(path, GeodesicPath):
+            check_geodesic_options(spec, prediction, inpaint)
+            flow, leaf_flows = make_geodesic_flows(path, structure, *flow_options)
+        else:
+            flow = Flow(path, *flow_options)
         grid = resolve_grid(flow, spec, steps, times)
         is_toward_data = flow.is_toward_data(grid.times[0], grid.times[-1])
         if spec.noise_scale is not None and not is_toward_data:
@@ -111,11 +114,13 @@ class Solver(StepRule):
 
         # Build the leaves, each with its share of the options.
         self.leaves: list[Leaf] = []
-        for tensor, suffix, manifold in zip(tensors, structure.get_leaf_names(""), manifolds):
-            if manifold is None:
+        for index, (tensor, suffix) in enumerate(zip(tensors, structure.get_leaf_names(""))):
+            if not isinstance(path, GeodesicPath):
                 leaf = Leaf(tensor, suffix, keep_point=spec.get_integrand(is_toward_data) != prediction)
+            elif isinstance(leaf_flow := leaf_flows[index], CurvedFlow):
+                leaf = ManifoldLeaf(tensor, suffix, leaf_flow, is_euler=method == "euler")
             else:
-                leaf = ManifoldLeaf(tensor, suffix, manifold, retract=method == "euler")
+                leaf = EuclideanLeaf(tensor, suffix, leaf_flow)
             if self.is_editable:
                 leaf.is_editable = True
             else:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fmkernels.formula import Program, coefficient, field, formula, program, propagate_nan, store
+from fmkernels.manifolds.geodesic import GeodesicPath
 from fmkernels.ops import run, validation
 from fmkernels.paths import LINEAR, Path, Schedule
 from fmkernels.paths.base import PREDICTIONS, UnitSchedule, is_endpoint, validate_affine_path
@@ -50,7 +51,7 @@ def convert(
         t: A float, or a tensor aligned from the left with `value`, such as [B].
         source: The type of `value`: "velocity", "data", "noise" or "score".
         to: The type of the result, from the same four.
-        path: An affine path with no term in z.
+        path: An affine path with no term in z, or a `GeodesicPath`, which has only "velocity" and "data".
         dtype: The result's dtype. The default is fp32.
 
     Returns:
@@ -63,6 +64,8 @@ def convert(
     >>> fm.convert(torch.tensor([4.0]), torch.tensor([2.0]), 0.25, source="velocity", to="data")
     tensor([5.])
     """
+    if isinstance(path, GeodesicPath):
+        return path.convert(value, x_t, t, source, to, dtype)
     path = validate_affine_path(path)
     validation.check_option("source", source, PREDICTIONS)
     validation.check_option("to", to, PREDICTIONS)

@@ -9,7 +9,8 @@ from torch import Tensor
 from fmkernels import sampling
 from fmkernels.coupling.conditions import Conditions
 from fmkernels.coupling.training import apply_coupling, check_coupling
-from fmkernels.manifolds import Euclidean, Manifold
+from fmkernels.manifolds import Euclidean
+from fmkernels.manifolds.geodesic import GeodesicPath
 from fmkernels.model import Model, ModelCall, State, Structure, to_batch_times
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
@@ -126,7 +127,11 @@ class FlowMatching(TimeSampler):
         structure = Structure(data, "data")
         leaves = _flatten_batch(structure, data)
         call = ModelCall(model, data, model_kwargs, on_write="allow", check_output=None, name="data")
-        paths = self._get_leaf_paths(structure)
+        paths = (
+            self.path.get_leaf_paths(structure)
+            if isinstance(self.path, GeodesicPath)
+            else [self.path] * len(leaves)
+        )
         if t is None:
             t = self.sample_time(leaves[0].shape[0], device=leaves[0].device, generator=generator)
         t = to_batch_times("t", t, leaves[0])
@@ -145,7 +150,7 @@ class FlowMatching(TimeSampler):
         x_ts = [interpolate(t=t, **arguments) for arguments in path_arguments]
         preds, _ = call.evaluate(x_ts, [t], guided=False)
         for suffix, pred, path, leaf in zip(structure.get_leaf_names(""), preds, paths, leaves):
-            _check_output(suffix, pred, path, leaf)
+            _check_output(suffix, pred, path, leaf, self.prediction)
         options = {"t": t, "prediction": self.prediction, **self.loss_options}
         losses = [
             flow_matching_loss(
@@ -176,13 +181,6 @@ class FlowMatching(TimeSampler):
             TypeError: If `options` has `path` or `prediction`.
         """
         return sampling.sample(model, x, path=self.path, prediction=self.prediction, **options)
-
-    def _get_leaf_paths(self, structure: Structure) -> list[Path]:
-        path: Any = self.path
-        if path.manifold is None or isinstance(path.manifold, Manifold):
-            return [path] * len(structure.keys)
-        structure.get_manifolds(path.manifold)  # Raises if the structures differ.
-        return [path[key] for key in structure.keys]
 
     def _get_options(self) -> dict[str, object]:
         return {
@@ -225,9 +223,10 @@ def _prepare_path_arguments(
     return {"noise": noise, "data": data, "path": path, "z": z}
 
 
-def _check_output(suffix: str, output: Tensor, path: Path, data: Tensor) -> None:
+def _check_output(suffix: str, output: Tensor, path: Path, data: Tensor, prediction: str) -> None:
     validation.check_field(f"model_output{suffix}", output)
-    expected = data.shape if path.manifold is None else path.manifold.get_tangent_shape(data.shape)
+    is_tangent = path.manifold is not None and prediction == "velocity"
+    expected = path.manifold.get_tangent_shape(data.shape) if is_tangent else data.shape
     if output.shape != expected:
         raise ValueError(
             f"model_output{suffix} has shape {list(output.shape)}, but the target for data{suffix} has "

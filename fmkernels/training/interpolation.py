@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fmkernels.formula import COMPUTE_DTYPE, INPUT_DTYPE, Program, formula, program, store
+from fmkernels.manifolds.geodesic import GeodesicPath
 from fmkernels.ops import run, validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.paths import LINEAR, Path, check_path
@@ -66,7 +67,7 @@ def interpolate(
     if z is None and dtype is None and is_default_linear(path, t):
         return run(_DEFAULT_PROGRAMS[path.is_reversed], {"data": data, "noise": noise, "t": t})[0]
     check_path(path)
-    if path.manifold is not None:
+    if isinstance(path, GeodesicPath):
         return path.evaluate(noise, data, t, z, dtype, True, False)[0]
     spec, operands = path.lower(noise, data, t, z, None, True, False)
     return run(build_path_program(spec, dtype or INPUT_DTYPE, None), operands)[0]
@@ -95,8 +96,8 @@ def target_velocity(
     tensor([4.])
     """
     check_path(path)
-    if path.manifold is not None:
-        return path.evaluate(noise, data, t, z, None, False, True)[1]
+    if isinstance(path, GeodesicPath):
+        return path.evaluate(noise, data, t, z, None, False, True)[0]
     spec, operands = path.lower(noise, data, t, z, None, False, True)
     return run(build_path_program(spec, None, COMPUTE_DTYPE), operands)[0]
 
@@ -126,8 +127,9 @@ def sample_path(
     (tensor([2.]), tensor([4.]))
     """
     check_path(path)
-    if path.manifold is not None:
-        return path.evaluate(noise, data, t, z, dtype, True, True)
+    if isinstance(path, GeodesicPath):
+        x_t, target = path.evaluate(noise, data, t, z, dtype, True, True)
+        return x_t, target
     spec, operands = path.lower(noise, data, t, z, None, True, True)
     x_t, target = run(build_path_program(spec, dtype or INPUT_DTYPE, COMPUTE_DTYPE), operands)
     return x_t, target

@@ -1,5 +1,7 @@
 """The programs of the losses: a target, a penalty of the residual, weights and a reduction."""
 
+import math
+
 import torch
 
 from fmkernels.formula import (
@@ -13,6 +15,7 @@ from fmkernels.formula import (
     mask,
     program,
     propagate_nan,
+    stack,
     store,
     where,
 )
@@ -53,11 +56,20 @@ def _build_weights(spec: LossSpec, noise_level: Expr | None) -> list[Expr]:
     return weights
 
 
-def _build_loss(spec: LossSpec, target: Expr, noise_level: Expr | None) -> Result:
-    residual, delta = _apply_mask(spec, _PRED - target), _apply_mask(spec, coefficient("delta"))
-    *factors, terms = PENALTIES[spec.penalty](residual, delta)
-    weights = [*factors, *_build_weights(spec, noise_level)]
-    return build_reduction(terms, weights, _PRED, spec.reduction, spec.has_tensor_denominator)
+def build_loss(
+    spec: LossSpec, residuals: list[Expr], noise_level: Expr | None, component_shape: tuple[int, ...] = ()
+) -> Result:
+    """`residuals` holds one expression, or one for each component of `component_shape`."""
+    delta = _apply_mask(spec, coefficient("delta"))
+    penalties = [PENALTIES[spec.penalty](_apply_mask(spec, residual), delta) for residual in residuals]
+    terms, weights = (
+        [factors[-1] for factors in penalties],
+        [*penalties[0][:-1], *_build_weights(spec, noise_level)],
+    )
+    if component_shape and spec.reduction == "none":
+        return store(stack([math.prod(weights) * term for term in terms]), _PRED, None, component_shape)
+    total = sum(terms[1:], terms[0])
+    return build_reduction(total, weights, _PRED, spec.reduction, spec.has_tensor_denominator)
 
 
 def _build_target(
@@ -76,8 +88,8 @@ def _build_flow_matching_loss(path_spec: PathSpec, prediction: str, loss_spec: L
     if prediction == "score" or path_spec.kind == "coefficients":
         # The gradient of a coefficient is a sum of products with these fields, so they are masked too.
         endpoints = [_apply_mask(loss_spec, endpoint) for endpoint in endpoints]
-    return _build_loss(
-        loss_spec, _build_target(path_spec, prediction, *endpoints), build_noise_level(path_spec)
+    return build_loss(
+        loss_spec, [_PRED - _build_target(path_spec, prediction, *endpoints)], build_noise_level(path_spec)
     )
 
 
@@ -104,4 +116,4 @@ def build_fused_program(
 
 @formula
 def build_regression_program(spec: LossSpec) -> Program:
-    return program(_build_loss(spec, field("target"), None), name="regression_loss")
+    return program(build_loss(spec, [_PRED - field("target")], None), name="regression_loss")

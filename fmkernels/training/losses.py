@@ -4,43 +4,30 @@ Each function validates its options into specs, gathers the operands, gets the p
 """
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from fmkernels.formula import Program
+from fmkernels.manifolds.geodesic import GeodesicPath
 from fmkernels.ops import run, validation
 from fmkernels.ops.lazy import LazyNoise
-from fmkernels.ops.results import Operands
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.paths.affine import is_default_linear
-from fmkernels.paths.base import is_endpoint
 from fmkernels.paths.spec import LoweredPath, PathSpec
-from fmkernels.training.loss_options import DEFAULT_LOSS_SPEC, LossOptions, LossSpec, validate_loss_options
+from fmkernels.training.geodesic_loss import compute_geodesic_loss, make_terms_like
+from fmkernels.training.loss_options import DEFAULT_LOSS_SPEC, LossOptions, validate_loss_options
 from fmkernels.training.loss_programs import (
     build_flow_matching_program,
     build_fused_program,
     build_regression_program,
 )
-
-_ADAPTIVE_OFFSET = 0.01
+from fmkernels.training.weighting import compute_adaptive_operands, compute_noise_level
 
 # The key is path.is_reversed. A call with default options skips lowering, which saves host time.
 _DEFAULT_PROGRAMS = {
     is_reversed: build_flow_matching_program(PathSpec("linear", is_reversed), "velocity", DEFAULT_LOSS_SPEC)
     for is_reversed in (False, True)
 }
-
-
-def compute_adaptive_operands(
-    build_program: Callable[[LossSpec], Program], loss: LossOptions, operands: Operands
-) -> dict[str, Tensor]:
-    """Computes MeanFlow's weight 1/(S + 0.01)^power, with a first pass for each sample's detached sum S."""
-    sum_spec = LossSpec("sample_sum", loss.spec.penalty, None, loss.spec.has_weight, loss.spec.has_mask)
-    with torch.no_grad():
-        sums = run(build_program(sum_spec), operands)[0].detach()
-    return {"sample_sum": sums, "adaptive_weight": (sums + _ADAPTIVE_OFFSET) ** -loss.power}
 
 
 def _lower_loss(
@@ -65,9 +52,7 @@ def _lower_loss(
         build_program = functools.partial(build_flow_matching_program, path_spec, prediction)
         operands.update(compute_adaptive_operands(build_program, loss, operands))
     elif weighting and path_spec.kind != "linear":
-        operands["noise_level"] = noise_level = path.compute_progress(operands["t"])[1]
-        if weighting == "sigma_sqrt" and is_endpoint(t) and not noise_level:
-            raise ValueError(f"weighting='sigma_sqrt' is infinite at t={t}, where the noise level is 0")
+        operands["noise_level"] = compute_noise_level(path, t, weighting)
     return path_spec, operands
 
 
@@ -94,7 +79,7 @@ def flow_matching_loss(
     `t`, `delta`, `weight` and `mask` are numbers, or tensors aligned from the left with `pred`, such as [B].
 
     Args:
-        pred: The model's output, with data's shape. On `SO3` it is a rotation vector, [..., 3].
+        pred: The model's output, with data's shape. A velocity on `SO3` is a rotation vector, [..., 3].
         noise: The source samples, with data's shape: a tensor or lazy noise.
         data: The target samples, [B, ...].
         t: The times, in [0, 1].
@@ -144,7 +129,12 @@ def flow_matching_loss(
     ):
         operands = {"data": data, "noise": noise, "t": t, "pred": pred, "denominator": pred.numel()}
         return run(_DEFAULT_PROGRAMS[path.is_reversed], operands)[0]
-    loss = validate_loss_options(pred, penalty, delta, weighting, power, weight, mask, reduction, denominator)
+    terms = make_terms_like(pred, data, path, prediction) if isinstance(path, GeodesicPath) else pred
+    loss = validate_loss_options(
+        terms, penalty, delta, weighting, power, weight, mask, reduction, denominator
+    )
+    if isinstance(path, GeodesicPath):
+        return compute_geodesic_loss(loss, pred, noise, data, t, path, z, prediction)
     path_spec, operands = _lower_loss(loss, noise, data, t, path, z, prediction, prediction == "score")
     return run(build_flow_matching_program(path_spec, prediction, loss.spec), operands)[0]
 
@@ -184,17 +174,21 @@ def fused_flow_matching(
     >>> fm.fused_flow_matching(torch.tensor([3.0]), torch.tensor([1.0]), torch.tensor([5.0]), 0.25)
     (tensor([2.]), tensor([4.]), tensor(1.))
     """
-    loss = validate_loss_options(pred, penalty, delta, weighting, power, weight, mask, reduction, denominator)
+    terms = make_terms_like(pred, data, path, prediction) if isinstance(path, GeodesicPath) else pred
+    loss = validate_loss_options(
+        terms, penalty, delta, weighting, power, weight, mask, reduction, denominator
+    )
+    if isinstance(path, GeodesicPath):
+        value = compute_geodesic_loss(loss, pred, noise, data, t, path, z, prediction)
+        x_t, *velocity = path.evaluate(noise, data, t, z, dtype, True, prediction == "velocity")
+        return x_t, velocity[0] if velocity else data.to(value.dtype, copy=True), value
     path_spec, operands = _lower_loss(loss, noise, data, t, path, z, prediction, True)
     if not path_spec.is_loss_only:
         x_t, target, value = run(build_fused_program(path_spec, prediction, loss.spec, dtype), operands)
         return x_t, target, value
     (value,) = run(build_flow_matching_program(path_spec, prediction, loss.spec), operands)
-    if path.manifold is not None:
-        x_t, target = path.evaluate(noise, data, t, z, dtype, True, True)
-    else:
-        path_spec, operands = path.lower(noise, data, t, z, None, True, prediction == "velocity")
-        x_t, target = run(build_fused_program(path_spec, prediction, None, dtype), operands)
+    path_spec, operands = path.lower(noise, data, t, z, None, True, prediction == "velocity")
+    x_t, target = run(build_fused_program(path_spec, prediction, None, dtype), operands)
     return x_t, target, value
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 import fmkernels as fm
-from fmkernels.reference.geodesics import to_rotation_matrix
+from fmkernels.reference.geodesics import compute_metric_scale, to_rotation_matrix
 
 
 class ManifoldCase(NamedTuple):
@@ -13,13 +13,17 @@ class ManifoldCase(NamedTuple):
     point_shape: tuple[int, ...]
 
     def sample_points(self, *batch_shape, dtype=torch.float32):
-        return self.manifold.sample_uniform((*batch_shape, *self.point_shape), dtype=dtype)
+        shape = (*batch_shape, *self.point_shape)
+        if not isinstance(self.manifold, fm.manifolds.PoincareBall):
+            return self.manifold.sample_uniform(shape, dtype=dtype)
+        directions = torch.nn.functional.normalize(torch.randn(shape, dtype=torch.float64), dim=-1)
+        return (0.8 * self.manifold.curvature**-0.5 * torch.rand(*batch_shape, 1) * directions).to(dtype)
 
     def sample_pair(self, count, distance):
         """float64 points x and y, and the tangent vector of length `distance` from x to y."""
         x = self.sample_points(count, dtype=torch.float64)
         u = self.manifold.project_tangent(x, torch.randn(self.manifold.get_tangent_shape(x.shape)).double())
-        u = distance * u / u.norm(dim=-1, keepdim=True)
+        u = distance * u / (compute_metric_scale(self.manifold, x) * u.norm(dim=-1, keepdim=True))
         return x, self.manifold.exp(x, u), u
 
     def compute_error(self, actual, expected):
@@ -40,5 +44,8 @@ CASES = {
     "torus": ManifoldCase(fm.manifolds.FlatTorus(period=7.0), (2,)),
     "quaternion": ManifoldCase(fm.manifolds.SO3(), (4,)),
     "matrix": ManifoldCase(fm.manifolds.SO3(), (3, 3)),
+    "ball": ManifoldCase(fm.manifolds.PoincareBall(0.7), (3,)),
+    "hyperball": ManifoldCase(fm.manifolds.PoincareBall(2.0), (12,)),
 }
-CURVED_CASES = {name: case for name, case in CASES.items() if name != "torus"}
+BALL_NAMES = ["ball", "hyperball"]
+CURVED_CASES = {name: case for name, case in CASES.items() if name not in ["torus", *BALL_NAMES]}

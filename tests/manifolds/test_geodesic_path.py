@@ -31,8 +31,11 @@ def test_worked_value(backend):
     time_ndim=st.integers(-1, 2),
     mask_ndim=st.integers(0, 3),
     options=st.sampled_from([{}, {"weighting": "cosmap"}, {"weighting": "adaptive"}, {"reduction": "none"}]),
+    prediction=st.sampled_from(["velocity", "data"]),
 )
-def test_values_and_gradients_match_the_reference(name, schedule, is_reversed, time_ndim, mask_ndim, options):
+def test_values_and_gradients_match_the_reference(
+    name, schedule, is_reversed, time_ndim, mask_ndim, options, prediction
+):
     torch.manual_seed(0)
     path = fm.GeodesicPath(CASES[name].manifold, path=AFFINE_PATHS[schedule])
     noise, data = CASES[name].sample_points(2, 3, 5, dtype=torch.float64)
@@ -40,14 +43,17 @@ def test_values_and_gradients_match_the_reference(name, schedule, is_reversed, t
     t = 0.3 if time_ndim < 0 else 0.05 + 0.9 * torch.rand((3, 5)[:time_ndim], dtype=torch.float64)
     mask = torch.rand(pred.shape[:mask_ndim]) < 0.7 if mask_ndim else None
     options = {"path": path.reversed() if is_reversed else path, "mask": mask, **options}
+    if prediction == "data":
+        pred, options["prediction"] = CASES[name].sample_points(3, 5, dtype=torch.float64), prediction
 
     def compute_results(ops, dtype):
         inputs = [
             x.to(dtype).requires_grad_() if isinstance(x, torch.Tensor) else x for x in (pred, noise, data, t)
         ]
         # The gradient in a normal direction depends on how a formula extends off the manifold.
+        output = path.manifold.project(inputs[0]) if prediction == "data" else inputs[0]
         points = [path.manifold.project(x) for x in inputs[1:3]]
-        results = ops.fused_flow_matching(inputs[0], *points, inputs[3], **options)
+        results = ops.fused_flow_matching(output, *points, inputs[3], **options)
         tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
         return *results, *torch.autograd.grad(results[0].sum() + results[2].sum(), tensors)
 
@@ -68,7 +74,8 @@ def test_target_is_the_derivative_of_x_t_and_all_ops_agree(fast_backend, name):
     target = fm.target_velocity(noise, data, t, path=path)
     assert_close(path.manifold.to_ambient(x_t, target), dx_dt)
     assert_close(fm.sample_path(noise, data, t, path=path), (x_t, target))
-    assert fm.flow_matching_loss(target, noise, data, t, path=path) == 0
+    # A GPU fuses the last multiplication of the target with the subtraction, and so does not round it.
+    assert fm.flow_matching_loss(target, noise, data, t, path=path) <= (1e-12 if data.is_cuda else 0)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -139,15 +146,17 @@ def test_16_bit_inputs_are_rounded_once(fast_backend, name, dtype):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("padding", [0.0, math.nan])
-def test_masked_points_reach_no_value_or_gradient(fast_backend, name, padding):
+@pytest.mark.parametrize("prediction", ["velocity", "data"])
+def test_masked_points_reach_no_value_or_gradient(fast_backend, name, padding, prediction):
     path = fm.GeodesicPath(CASES[name].manifold, path=fm.PolynomialPath(0.5))
     (noise, data), t = CASES[name].sample_points(2, 2, 3), torch.full((2, 3), 0.4)
     pred, mask = torch.randn(path.manifold.get_tangent_shape(data.shape)), torch.arange(3).expand(2, 3) < 2
+    pred = CASES[name].sample_points(2, 3) if prediction == "data" else pred
 
     def compute_results():
         inputs = [x.clone().requires_grad_() for x in (pred, noise, data, t)]
-        loss = fm.flow_matching_loss(*inputs, path=path, mask=mask)
-        return loss, *torch.autograd.grad(loss, inputs)
+        loss = fm.flow_matching_loss(*inputs, path=path, mask=mask, prediction=prediction)
+        return loss, *torch.autograd.grad(loss, inputs, materialize_grads=True)
 
     expected = compute_results()
     pred[:, 2] = noise[:, 2] = data[:, 2] = padding
@@ -155,7 +164,7 @@ def test_masked_points_reach_no_value_or_gradient(fast_backend, name, padding):
     assert_close(compute_results(), expected)
 
 
-@pytest.mark.parametrize("name", ["sphere", "matrix"])
+@pytest.mark.parametrize("name", ["sphere", "matrix", "ball"])
 def test_compile_and_vmap(name):
     path, (noise, data), t = (
         fm.GeodesicPath(CASES[name].manifold),
@@ -214,7 +223,7 @@ def test_product_path_gives_its_factors():
         (lambda x: fm.interpolate(x, x, 0.5, path=SPHERE_PATH, z=x), ValueError, "has none"),
         (lambda x: fm.interpolate(x, x, 0.5, path=SPHERE_PATH, dtype=torch.int32), TypeError, "dtype must"),
         (
-            lambda x: fm.flow_matching_loss(x, x, x, 0.5, path=SPHERE_PATH, prediction="data"),
+            lambda x: fm.flow_matching_loss(x, x, x, 0.5, path=SPHERE_PATH, prediction="noise"),
             ValueError,
             "must be 'velocity'",
         ),

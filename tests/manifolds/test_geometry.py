@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 from torch.testing import assert_close
 
 import fmkernels as fm
+from fmkernels.reference import geodesics
 from tests.manifolds.cases import CASES, CURVED_CASES
 
 SPHERE, SO3 = fm.manifolds.Sphere(), fm.manifolds.SO3()
@@ -21,7 +22,7 @@ def test_log_inverts_exp(name, distance):
     assert_close(CASES[name].manifold.log(x, y), u, rtol=0, atol=1e-9 if distance > 3 else 1e-14)
 
 
-@pytest.mark.parametrize("name", ["sphere", "hypersphere", "quaternion", "torus"])
+@pytest.mark.parametrize("name", ["sphere", "hypersphere", "quaternion", "torus", "ball", "hyperball"])
 @pytest.mark.parametrize("distance", [1e-6, 1e-4, 1e-2, 3.14, math.pi - 1e-5])
 def test_fp32_log_keeps_its_relative_precision(name, distance):
     manifold, (x, y, _) = CASES[name].manifold, CASES[name].sample_pair(200, distance)
@@ -130,3 +131,45 @@ def test_projection_of_extreme_norms(scale):
     x = torch.tensor([[0.6, 0.0, 0.8, 0.0]])
     for manifold in (fm.manifolds.Sphere(), fm.manifolds.SO3()):
         torch.testing.assert_close(manifold.project(scale * x), x)
+
+
+@pytest.mark.parametrize("scale", [1e-38, 1e-20, 1e20, 3e38])
+def test_projection_of_extreme_matrices(backend, scale):
+    rotations = torch.cat([torch.eye(3)[None], CASES["matrix"].sample_points(3)])
+    assert_close(SO3.project(scale * rotations), rotations)
+
+
+def test_projection_of_zero_is_nan():
+    for manifold, shape in [(SPHERE, (3,)), (SPHERE, (20,)), (SO3, (4,)), (SO3, (3, 3))]:
+        assert manifold.project(torch.zeros(shape)).isnan().all()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_maps_and_distances_match_the_reference(backend, name):
+    case, manifold = CASES[name], CASES[name].manifold
+    x, y = case.sample_points(4, 1), case.sample_points(5)
+    wide_x, wide_y = (points.double() for points in torch.broadcast_tensors(x, y))
+    u = manifold.log(x, y)
+    assert_close(u, geodesics.compute_log(manifold, wide_x, wide_y).float(), rtol=1e-4, atol=1e-5)
+    assert case.compute_error(manifold.exp(x, u), geodesics.compute_exp(manifold, wide_x, u.double())) < 5e-6
+    distances = manifold.distance(x, y)
+    assert distances.shape == manifold.get_batch_shape("x", wide_x.shape)
+    assert_close(distances, geodesics.compute_distance(manifold, wide_x, wide_y).float())
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_distance_of_equal_points_is_zero_with_a_zero_gradient(name, dtype):
+    x = CASES[name].sample_points(20, dtype=dtype).requires_grad_()
+    distances = CASES[name].manifold.distance(x, x.detach())
+    assert not distances.any() and not torch.autograd.grad(distances.sum(), x)[0].any()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_nan_point_gives_nan(backend, name):
+    manifold, (x, y) = CASES[name].manifold, CASES[name].sample_points(2, 2)
+    y[1] = math.nan
+    path = fm.GeodesicPath(manifold)
+    for result in (manifold.distance(x, y), manifold.project(y), *fm.sample_path(x, y, 0.5, path=path)):
+        assert result[0].isfinite().all() and result[1].isnan().all()
+    assert manifold.is_valid(y).reshape(2, -1).all(1).tolist() == [True, False]

@@ -8,9 +8,10 @@ from torch.testing import assert_close
 
 import fmkernels as fm
 from examples.sphere import train_and_sample
+from fmkernels.reference.geodesics import compute_metric_scale, to_rotation_matrix
 from tests.manifolds.cases import CASES
 
-NAMES = ["sphere", "torus", "quaternion", "matrix"]
+NAMES = ["sphere", "torus", "quaternion", "matrix", "ball"]
 
 
 def make_model(case):
@@ -22,7 +23,8 @@ def make_model(case):
         features = (
             torch.sin(x * (2 * math.pi / 7)) if isinstance(case.manifold, fm.manifolds.FlatTorus) else x
         )
-        return scale * torch.sin(features.flatten(1) @ weights.to(x.dtype) + 2 * t[:, None])
+        velocity = scale * torch.sin(features.flatten(1) @ weights.to(x.dtype) + 2 * t[:, None])
+        return velocity / compute_metric_scale(case.manifold, x)
 
     return model
 
@@ -115,7 +117,8 @@ def test_model_trained_on_the_sphere_approaches_the_target_density(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prediction": "data"}, "prediction='data' requires an affine path"),
+        ({"prediction": "noise"}, "prediction='noise' requires an affine path"),
+        ({"frozen": [[True, False, False, False]]}, "all coordinates of a point"),
         ({"method": "unipc"}, "method='unipc' requires"),
         ({"eta": 0.5}, "eta"),
         ({"x": [[2.0, 0, 0, 0]]}, "x must lie on SO3"),
@@ -124,6 +127,7 @@ def test_model_trained_on_the_sphere_approaches_the_target_density(tmp_path):
 )
 def test_bad_input(options, message):
     options = {**options, "x": torch.tensor(options.get("x", [[1.0, 0, 0, 0]]))}
+    options["frozen"] = torch.tensor(options.get("frozen", False))
     with pytest.raises(ValueError, match=message):
         fm.sample(lambda x, t: x, steps=2, path=fm.GeodesicPath(fm.manifolds.SO3()), **options)
 
@@ -135,7 +139,9 @@ def test_no_op_reads_a_value_or_mixes_devices(name):
     flow, data = fm.FlowMatching(path=path), CASES[name].sample_points(4).to("meta")
     output = torch.empty(path.manifold.get_tangent_shape(data.shape), device="meta")
     mask = torch.empty(4, dtype=torch.bool, device="meta")
-    assert flow.compute_loss(lambda x, t: output, data, mask=mask).is_meta
+    assert flow.compute_loss(
+        lambda x, t: output, data, noise=data if name == "ball" else None, mask=mask
+    ).is_meta
     for t in (0.5, torch.tensor(0.5)):
         assert fm.flow_matching_loss(output, data, data, t, path=path, mask=mask).is_meta
     for method in ("euler", "midpoint"):
@@ -180,3 +186,51 @@ def test_compute_loss_replaces_only_invalid_masked_points(name, padding):
     assert_close(flow.compute_loss(model, data, noise=noise, t=0.3, mask=mask), expected)
     assert inputs[1].isfinite().all()
     assert_close(inputs[1][:2], fm.interpolate(noise[:2], data[:2], 0.3, path=flow.path))
+
+
+@pytest.mark.parametrize("name", ["sphere", "hypersphere", "quaternion", "matrix", "ball"])
+@pytest.mark.parametrize("method", ["euler", "rk4"])
+def test_guidance_statistics_use_the_metric(name, method):
+    """c = 0 and |c - u| = 2, so the clipped difference moves each point by 0.5 in one unit of time."""
+    manifold, (x, y, u) = CASES[name].manifold, CASES[name].sample_pair(3, 2.0)
+
+    def model(x, t, is_conditional):
+        direction = manifold.log(x, y)
+        norm = compute_metric_scale(manifold, x) * direction.norm(dim=-1, keepdim=True)
+        return direction * (0 if is_conditional else -2 / norm)
+
+    result = fm.sample(
+        model,
+        x,
+        steps=4,
+        method=method,
+        path=fm.GeodesicPath(manifold),
+        guidance=fm.Guidance(2.0, apg=fm.APG(max_norm=0.5)),
+        model_kwargs={"is_conditional": True},
+        uncond_kwargs={"is_conditional": False},
+    )
+    assert_close(result, manifold.exp(x, u / 4), rtol=0, atol=1e-5)
+
+
+def test_rescaled_guidance_is_the_same_for_quaternions_and_matrices():
+    so3, quaternions = fm.manifolds.SO3(), CASES["quaternion"].sample_points(2, 5)
+    cond, uncond = torch.randn(2, 2, 5, 3)
+    guided = uncond + 3 * (cond - uncond)
+    expected = guided * (cond.std((1, 2)) / guided.std((1, 2)))[:, None, None]
+    for x in (quaternions, to_rotation_matrix(quaternions)):
+        options = {"model_kwargs": {"output": cond}, "uncond_kwargs": {"output": uncond}, "steps": 1}
+        guidance = fm.Guidance(3.0, rescale=1.0)
+        result = fm.sample(
+            lambda x, t, output: output, x, path=fm.GeodesicPath(so3), guidance=guidance, **options
+        )
+        assert_close(result, so3.exp(x, expected))
+
+
+@pytest.mark.parametrize("name", ["sphere", "hypersphere", "matrix"])
+def test_frozen_mask_may_have_the_shape_of_x(name):
+    path, x = fm.GeodesicPath(CASES[name].manifold), CASES[name].sample_points(2)
+    model, frozen = make_model(CASES[name]), torch.zeros_like(x, dtype=torch.bool)
+    frozen[0] = True
+    result = fm.sample(model, x, steps=2, path=path, frozen=frozen)
+    assert torch.equal(result[0], x[0])
+    assert_close(result[1], fm.sample(model, x, steps=2, path=path)[1])
