@@ -23,14 +23,12 @@ MASK_TOKEN, NULL_LABEL = LEVEL_COUNT, CLASS_COUNT
 
 
 class TokenDenoiser(nn.Module):
-    """A residual MLP from [B, 64] tokens to [B, 64, 18] logits. The masks imply the time, so t is unused."""
+    """A residual MLP from [B, 64] tokens to [B, 64, 17] logits. The masks imply the time, so t is unused."""
 
     def __init__(self, width=256, depth=2):
         super().__init__()
-        self.input_layer, self.label_embedding = (
-            nn.Linear(2 * PIXEL_COUNT, width),
-            nn.Embedding(CLASS_COUNT + 1, width),
-        )
+        self.input_layer = nn.Linear(2 * PIXEL_COUNT, width)
+        self.label_embedding = nn.Embedding(CLASS_COUNT + 1, width)
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
             for _ in range(depth)
@@ -39,15 +37,11 @@ class TokenDenoiser(nn.Module):
 
     def forward(self, x, t, labels):
         is_known = x != MASK_TOKEN
-        hidden = self.input_layer(torch.cat([(x / 8 - 1) * is_known, is_known], 1)) + self.label_embedding(
-            labels
-        )
+        features = torch.cat([(x / 8 - 1) * is_known, is_known], 1)
+        hidden = self.input_layer(features) + self.label_embedding(labels)
         for block in self.blocks:
             hidden = hidden + block(hidden)
-        logits = self.output_layer(hidden).unflatten(1, (PIXEL_COUNT, LEVEL_COUNT))
-        logits = nn.functional.pad(logits, (0, 1), value=-torch.inf)  # The data is never the mask token.
-        # With a mask source, a revealed token is certain to be the data.
-        return torch.where(is_known[..., None], nn.functional.one_hot(x, LEVEL_COUNT + 1).log(), logits)
+        return self.output_layer(hidden).unflatten(1, (PIXEL_COUNT, LEVEL_COUNT))
 
 
 def train_model(model, tokens, labels, steps, batch_size=128):
@@ -59,7 +53,7 @@ def train_model(model, tokens, labels, steps, batch_size=128):
         t = fm.sample_time(batch_size, device=data.device)
         x_t = fm.discrete.interpolate(MASK_TOKEN, data, t)
         logits = model(x_t, t, labels[indices].masked_fill(drop_label, NULL_LABEL))
-        loss = fm.discrete.generalized_kl_loss(logits, data, x_t, t)
+        loss = fm.discrete.masked_cross_entropy(logits, data, x_t, t, mask_token=MASK_TOKEN)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -72,6 +66,7 @@ def generate_trajectory(model, labels, steps=64):
         model,
         torch.full((len(labels), PIXEL_COUNT), MASK_TOKEN, device=labels.device),
         steps=steps,
+        mask_token=MASK_TOKEN,
         model_kwargs={"labels": labels},
         uncond_kwargs={"labels": torch.full_like(labels, NULL_LABEL)},
         guidance=1.5,
