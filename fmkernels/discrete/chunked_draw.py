@@ -29,6 +29,10 @@ def apply_guidance(logits: Tensor, uncond: Tensor, guidance: Tensor | float) -> 
     Where p or q is 0 and its exponent is negative or 0, the other probability is used alone. `offset` puts
     that log-probability on the scale of the other columns, so a constant added to a row changes nothing.
     """
+    if logits.is_cpu and uncond.max() < math.inf:  # This rules out NaN, which the next line would hide.
+        difference = (logits - uncond).nan_to_num_(0, math.inf, -math.inf)
+        if difference.sum().isfinite():  # The same columns are -inf in both, as the mask token's is.
+            return difference.mul_(guidance - 1).add_(logits)
     guided = (logits - uncond).mul_(guidance - 1).add_(logits)
     is_excluded = logits.isneginf() | uncond.isneginf()
     offset = (logits.logsumexp(-1, keepdim=True) - uncond.logsumexp(-1, keepdim=True)).nan_to_num_(0, 0, 0)
@@ -62,13 +66,19 @@ def _draw_columns(weights: Tensor, quantiles: Tensor) -> Tensor:
 
 
 def _compute_weights(exponents: Tensor, options: DrawOptions, like_quantiles: Tensor) -> Tensor:
-    """Returns unnormalized probabilities after the temperature, top-k and top-p. Each row's largest is 1."""
+    """Returns unnormalized probabilities after the temperature, top-k and top-p. Each row's largest is 1.
+
+    It overwrites `exponents` unless the scores need them.
+    """
+    out = exponents if options.score == "none" else torch.empty_like(exponents)
     if options.inverse_temperature == math.inf:
-        return exponents.sign().add_(1)
-    weights = (exponents * (options.inverse_temperature * LOG2_E)).exp2_()
-    if 0 < options.top_k < weights.shape[1]:
-        threshold = exponents.topk(options.top_k, sorted=False).values.amin(1, keepdim=True)
-        weights *= exponents >= threshold
+        return torch.sign(exponents, out=out).add_(1)
+    is_kept = None
+    if 0 < options.top_k < exponents.shape[1]:
+        is_kept = exponents >= exponents.topk(options.top_k, sorted=False).values.amin(1, keepdim=True)
+    weights = torch.mul(exponents, options.inverse_temperature * LOG2_E, out=out).exp2_()
+    if is_kept is not None:
+        weights *= is_kept
     if options.top_p < 1:
         # NumPy sorts values with SIMD instructions, many times as fast as torch on a CPU.
         ascending = torch.from_numpy(np.sort(weights.numpy())) if weights.is_cpu else weights.sort().values
@@ -78,12 +88,15 @@ def _compute_weights(exponents: Tensor, options: DrawOptions, like_quantiles: Te
 
 
 def _compute_scores(exponents: Tensor, columns: Tensor, score: str, device: torch.device) -> Tensor:
-    """Returns the drawn token's probability, the gap between the two largest, or the negative entropy."""
+    """Returns the drawn token's probability, the gap between the two largest, or the negative entropy.
+
+    It overwrites `exponents`.
+    """
 
     def to_float64(values: Tensor) -> Tensor:
         return values.to(device).double()
 
-    weights = (exponents * LOG2_E).exp2_()
+    weights = (exponents * LOG2_E if score == "entropy" else exponents.mul_(LOG2_E)).exp2_()
     numerator, rounded_total = to_float64(weights.gather(1, columns)[:, 0]), weights.sum(1)
     # The weights that equal 1 are counted apart, since an fp32 sum would round a high confidence to 1.
     other_sum = weights.frac_().sum(1)

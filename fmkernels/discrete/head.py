@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeGuard
 
+import torch
 from torch import Tensor, nn
 
 from fmkernels import _torch_compat, backends
@@ -14,6 +15,9 @@ from fmkernels.discrete.validation import check_logits
 from fmkernels.model.call import ModelCall
 from fmkernels.ops import validation
 from fmkernels.ops.tracing import can_read_values
+
+# For this few rows, a CPU's BLAS computes weight @ hidden.T faster than hidden @ weight.T.
+_MAX_TRANSPOSED_ROW_COUNT = 64
 
 type Head = Callable[[Tensor], Tensor]
 """Maps [N, H] hidden states to [N, V] logits, each row on its own."""
@@ -44,8 +48,18 @@ def _is_unwrapped_linear(head: Head) -> TypeGuard[nn.Linear]:
     return "forward" not in head.__dict__ and not _torch_compat.has_hooks(head)
 
 
+def _can_fuse(head: Head, hidden: Tensor) -> TypeGuard[nn.Linear]:
+    if not _is_unwrapped_linear(head) or _torch_compat.is_transform_active():
+        return False
+    return not (backends.is_tensor_subclass(hidden) or backends.is_tensor_subclass(head.weight))
+
+
 def apply_head(head: Head, hidden: Tensor) -> Tensor:
     """Returns the validated [N, V] logits of [N, H] hidden states."""
+    if hidden.is_cpu and len(hidden) <= _MAX_TRANSPOSED_ROW_COUNT and _can_fuse(head, hidden):
+        weight, bias = head.weight, head.bias
+        logits = weight @ hidden.T if bias is None else torch.addmm(bias[:, None], weight, hidden.T)
+        return logits.T.contiguous()
 
     def check_output(_: str, logits: Tensor, __: str, rows: Tensor) -> None:
         check_logits("head's output", logits, "its input", rows[:, 0])
@@ -79,11 +93,7 @@ def compute_head_losses(
 
     data, x_t = select(data), select(x_t) if isinstance(x_t, Tensor) else x_t
     scale = scale if scale is None else select(scale)
-    if (
-        _is_unwrapped_linear(head)
-        and not _torch_compat.is_transform_active()
-        and not (backends.is_tensor_subclass(hidden) or backends.is_tensor_subclass(head.weight))
-    ):
+    if _can_fuse(head, hidden):
         result = compute_linear_losses(hidden, head.weight, head.bias, data, x_t, mask, scale)
     else:
         result = compute_token_losses(apply_head(head, hidden), data, x_t, mask)

@@ -205,6 +205,13 @@ def test_invalid_logits_raise(discrete_backend, row, pytestconfig):
         euler_step(torch.tensor([0, 0]), torch.tensor([[0.0, 0.0], row]), 0.0, 1.0)
 
 
+def test_nan_in_uncond_raises():
+    with pytest.raises(ValueError, match="no NaN"):
+        euler_step(
+            torch.tensor([0]), torch.zeros(1, 2), 0.0, 1.0, uncond=torch.tensor([[0, math.nan]]), guidance=2.0
+        )
+
+
 def test_ops_compile_as_one_graph():
     def corrupt_and_restore(data, logits, t):
         return euler_step(interpolate(3, data, t), logits, t, 1.0)
