@@ -116,6 +116,7 @@ def sample(
         )
         for leaf in solver.leaves:
             validation.check_batch(f"x{leaf.suffix}", leaf.model_input)
+        solver.share_step_sizes(model)
         call = ModelCall(
             model,
             solver.pack_state(),

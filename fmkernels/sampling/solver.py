@@ -6,28 +6,25 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fmkernels.manifolds.geodesic import GeodesicPath
 from fmkernels.model import State, Structure
-from fmkernels.model.times import get_time_dtype
+from fmkernels.model.sharding import MaxReducer, make_max_reducer
 from fmkernels.model.writes import copy_tensor
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.noise import lazy_noise
 from fmkernels.paths import LINEAR, Path
-from fmkernels.sampling.flow import Flow
-from fmkernels.sampling.geodesic_flow import CurvedFlow, check_geodesic_options, make_geodesic_flows
 from fmkernels.sampling.grids import Times
 from fmkernels.sampling.guidance.options import GuidanceOption, to_guidance
 from fmkernels.sampling.leaf import Leaf, NoiseSampler
 from fmkernels.sampling.loop import StepRule
-from fmkernels.sampling.manifold_leaf import EuclideanLeaf, ManifoldLeaf
 from fmkernels.sampling.masks import Inpaint, InpaintSchedule, split_inpaint
 from fmkernels.sampling.methods.adaptive import DormandPrince
 from fmkernels.sampling.methods.fixed import get_fixed_stages
-from fmkernels.sampling.methods.grid import Grid, resolve_grid
-from fmkernels.sampling.methods.spec import MethodSpec, validate_method
+from fmkernels.sampling.methods.grid import Grid
+from fmkernels.sampling.methods.spec import validate_method
+from fmkernels.sampling.spec import resolve_spec
 from fmkernels.sampling.stage import Stage
-from fmkernels.sampling.stochastic.coefficients import NoiseLevel, reject_direction
+from fmkernels.sampling.stochastic.coefficients import NoiseLevel
 
 type Transform = Callable[[float, State], State]
 
@@ -84,13 +81,12 @@ class Solver(StepRule):
         rtol: float | None = None,
         atol: float | None = None,
     ) -> None:
-        # Validate the options into a flow, a method and a grid.
         structure = Structure(x)
         tensors = _validate_state(structure, x)
         noise_sampler = _validate_noise_source(generator, noise_sampler)
         if transform is not None:
             validation.check_callable("transform", transform)
-        spec = validate_method(
+        method_spec = validate_method(
             method,
             eta=eta,
             diffusion=diffusion,
@@ -99,50 +95,41 @@ class Solver(StepRule):
             rtol=rtol,
             atol=atol,
         )
-        flow_options = prediction, get_time_dtype(tensors), tensors[0].device
-        if isinstance(path, GeodesicPath):
-            check_geodesic_options(spec, prediction, inpaint)
-            flow, leaf_flows = make_geodesic_flows(path, structure, *flow_options)
-        else:
-            flow = Flow(path, *flow_options)
-        grid = resolve_grid(flow, spec, steps, times)
-        is_toward_data = flow.is_toward_data(grid.times[0], grid.times[-1])
-        if spec.noise_scale is not None and not is_toward_data:
-            reject_direction(path, "times")
-        super().__init__(structure, grid.times)
+        self.spec = spec = resolve_spec(
+            structure,
+            tensors,
+            method_spec,
+            path=path,
+            prediction=prediction,
+            steps=steps,
+            times=times,
+            inpaint=inpaint,
+        )
+        super().__init__(structure, spec.grid.times)
         self._transform = transform
+        self._reduce_max: MaxReducer | None = None
 
-        # Build the leaves, each with its share of the options.
-        self.leaves: list[Leaf] = []
-        for index, (tensor, suffix) in enumerate(zip(tensors, structure.get_leaf_names(""))):
-            if not isinstance(path, GeodesicPath):
-                leaf = Leaf(tensor, suffix, keep_point=spec.get_integrand(is_toward_data) != prediction)
-            elif isinstance(leaf_flow := leaf_flows[index], CurvedFlow):
-                leaf = ManifoldLeaf(tensor, suffix, leaf_flow, is_euler=method == "euler")
-            else:
-                leaf = EuclideanLeaf(tensor, suffix, leaf_flow)
+        self._build_leaves(tensors, noise_sampler, return_log_density)
+        self._set_masks(frozen, inpaint)
+        self._set_guidance(guidance)
+        self._build_stages()
+        self._load_next_stage()
+
+    def _build_leaves(
+        self, tensors: list[Tensor], noise_sampler: NoiseSampler, return_log_density: bool
+    ) -> None:
+        suffixes = self.structure.get_leaf_names("")
+        self.leaves = [self.spec.build_leaf(index, x, suffixes[index]) for index, x in enumerate(tensors)]
+        for leaf in self.leaves:
             if self.is_editable:
                 leaf.is_editable = True
             else:
                 leaf.bind_modes()
-            if spec.noise_scale is not None:
+            if self.spec.method.noise_scale is not None:
                 leaf.noise_sampler = noise_sampler
                 leaf.log_densities = [] if return_log_density else None
-            self.leaves.append(leaf)
-        self._set_masks(frozen, inpaint, flow)
-        self._has_guidance_schedule = False
-        if guidance is not None:
-            self._set_guidance(guidance, spec)
 
-        # Build the stages.
-        self._stages = () if spec.is_adaptive else get_fixed_stages(flow, spec, grid)
-        self._stage_iterator: Iterator[Stage] = iter(self._stages)
-        if spec.is_adaptive:
-            controller = DormandPrince(self.leaves, flow, spec, grid, self._report_dense_output)
-            self._stage_iterator = controller.generate_stages()
-        self._load_next_stage()
-
-    def _set_masks(self, frozen: State, inpaint: Inpaint | None, flow: Flow) -> None:
+    def _set_masks(self, frozen: State, inpaint: Inpaint | None) -> None:
         if frozen is not None:
             for leaf, mask in zip(self.leaves, self.structure.broadcast("frozen", frozen)):
                 if mask is not None:
@@ -150,12 +137,15 @@ class Solver(StepRule):
         if inpaint is not None:
             for leaf, known in zip(self.leaves, split_inpaint(inpaint, self.structure)):
                 if known is not None:
-                    leaf.set_inpaint(known, InpaintSchedule(flow, self.times[0]))
+                    leaf.set_inpaint(known, InpaintSchedule(self.spec.flow, self.times[0]))
 
-    def _set_guidance(self, guidance: GuidanceOption | State, method: MethodSpec) -> None:
+    def _set_guidance(self, guidance: GuidanceOption | State) -> None:
+        self._has_guidance_schedule = False
+        if guidance is None:
+            return
         for leaf, option in zip(self.leaves, self.structure.broadcast("guidance", guidance)):
             options = to_guidance(1.0 if option is None else option)
-            if method.is_adaptive and options.apg is not None and options.apg.momentum:
+            if self.spec.method.is_adaptive and options.apg is not None and options.apg.momentum:
                 raise ValueError(
                     "APG's momentum depends on the step sizes, so it requires a fixed-step method"
                 )
@@ -163,6 +153,22 @@ class Solver(StepRule):
             self._has_guidance_schedule |= options.interval is not None or callable(options.scale)
         if not self._has_guidance_schedule:
             self._update_guidance_scales(self.times[0])
+
+    def _build_stages(self) -> None:
+        flow, method, grid, _ = self.spec
+        self._stages = () if method.is_adaptive else get_fixed_stages(flow, method, grid)
+        self._stage_iterator: Iterator[Stage] = iter(self._stages)
+        if method.is_adaptive:
+            controller = DormandPrince(self.leaves, self.spec, self._report_dense_output, self._share_norms)
+            self._stage_iterator = controller.generate_stages()
+
+    def share_step_sizes(self, model: object) -> None:
+        """Makes the ranks of a sharded `model` take the same adaptive steps, or they would hang."""
+        if self.spec.method.is_adaptive:
+            self._reduce_max = make_max_reducer(model)
+
+    def _share_norms(self, norms: list[float]) -> list[float]:
+        return norms if self._reduce_max is None else self._reduce_max(norms)
 
     def get_leaves(self) -> list[Tensor]:
         return [leaf.model_input for leaf in self.leaves]

@@ -282,6 +282,15 @@ def check_discrete_head_under_ddp_and_fsdp2():
         check_fused_head(functools.partial(fully_shard, mesh=create_mesh(), reshard_after_forward=True))
 
 
+@register_check
+def check_dopri5_under_fsdp2():
+    """The inputs differ in scale, so each rank alone would choose another number of steps."""
+    plain, sharded = model_callers.Network(), shard_block_and_root(model_callers.Network())
+    x = model_callers.make_inputs().noise[:1, :1] * 30 ** dist.get_rank()
+    for solve in (functools.partial(fm.sample, method="dopri5"), fm.log_likelihood):
+        assert_close(solve(sharded, x), solve(plain, x), rtol=1e-3, atol=1e-3)
+
+
 for function_name in model_callers.FUNCTIONS:
     for label, wrapper in [("DDP", DistributedDataParallel), ("FSDP2", shard_block_and_root)]:
         CHECKS[f"{function_name} under {label}"] = functools.partial(

@@ -14,9 +14,9 @@ from fmkernels.paths import LINEAR, CurvePath, Path, check_path
 from fmkernels.paths.base import ScheduledPath
 from fmkernels.sampling.flow import Flow
 from fmkernels.sampling.likelihood.trace import (
-    bind_differentiated_model,
     check_points,
     compute_output_and_divergence,
+    copy_inference_tensors,
     draw_probes,
 )
 from fmkernels.sampling.loop import run_loop
@@ -36,6 +36,7 @@ def solve_augmented_ode(
     x: Tensor,
     probes: Tensor | None,
     *,
+    model: object,
     times: Sequence[float] | Grid,
     method: str,
     path: Path | None = None,
@@ -46,13 +47,14 @@ def solve_augmented_ode(
 ) -> AugmentedState:
     """Integrates the velocity together with its divergence, and returns the final state.
 
-    `probes` comes from `draw_probes`. `observer` receives the state at each of `times` but the first.
-    Autograd records the solve if the grad mode is enabled.
+    `call` is bound to the user's `model`, and `probes` comes from `draw_probes`. `observer` receives the
+    state at each of `times` but the first. Autograd records the solve if the grad mode is enabled.
     """
     dtype, differentiable = get_time_dtype([x]), torch.is_grad_enabled()
     flow, sample_size = Flow(path, prediction, dtype, x.device), math.prod(x.shape[1:])
     state = x.to(dtype), x.new_zeros(len(x), dtype=dtype)
     solver = Solver(state, times=times, method=method, path=path, rtol=rtol, atol=atol)
+    solver.share_step_sizes(model)
     solver.observers += [] if observer is None else [observer]
     # The samples must be independent. A model may mix them only at some times, so this is tested twice.
     first_time = solver.times[0]
@@ -155,7 +157,7 @@ def log_likelihood(
     tensor([-1.9189])
     """
     check_points(x)
-    call = bind_differentiated_model(model, x, model_kwargs)
+    call = ModelCall(model, x, copy_inference_tensors(model_kwargs))
     check_path(path)
     if path.manifold is not None or not isinstance(path, (ScheduledPath, CurvePath)):
         raise ValueError(f"path must be a path in Euclidean space; got {path!r}")
@@ -176,6 +178,7 @@ def log_likelihood(
             call,
             x,
             vectors,
+            model=model,
             times=grid,
             method=method,
             path=path,

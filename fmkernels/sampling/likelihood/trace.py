@@ -50,15 +50,12 @@ def draw_probes(
     return (2 * bits - 1).to(x.device)
 
 
-def bind_differentiated_model(
-    model: Model, x: Tensor, model_kwargs: Mapping[str, object] | None, *, scalar_time: bool = False
-) -> ModelCall:
-    """Binds `model_kwargs`, with a copy of each inference tensor, which autograd could not save."""
-    kwargs = validate_kwargs("model_kwargs", model_kwargs)
-    for key, value in kwargs.items():
-        if isinstance(value, Tensor) and value.is_inference():
-            kwargs[key] = copy_tensor(value, value.dtype)
-    return ModelCall(model, x, kwargs, scalar_time=scalar_time)
+def copy_inference_tensors(model_kwargs: Mapping[str, object] | None) -> dict[str, object]:
+    """Returns `model_kwargs` with a copy of each inference tensor, which autograd could not save."""
+    return {
+        key: copy_tensor(value, value.dtype) if isinstance(value, Tensor) and value.is_inference() else value
+        for key, value in validate_kwargs("model_kwargs", model_kwargs).items()
+    }
 
 
 def _compute_vjp(output: Tensor, x: Tensor, cotangent: Tensor, create_graph: bool = False) -> Tensor:
@@ -178,7 +175,7 @@ def divergence(
     tensor([6.])
     """
     check_points(x)
-    call, t = bind_differentiated_model(model, x, model_kwargs), to_batch_times("t", t, x)
+    call, t = ModelCall(model, x, copy_inference_tensors(model_kwargs)), to_batch_times("t", t, x)
     validation.check_alignment("t", t.shape, "x", x.shape)
     validation.check_time_range("t", t)
     t = t.to(x.device).expand(len(x), *t.shape[1:])

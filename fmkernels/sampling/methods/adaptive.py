@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from fmkernels.backends.sharding import to_full_tensor
-from fmkernels.sampling.flow import Flow
+from fmkernels.model.sharding import MaxReducer
 from fmkernels.sampling.leaf import Leaf
-from fmkernels.sampling.methods.grid import Grid
-from fmkernels.sampling.methods.spec import MethodSpec
 from fmkernels.sampling.runge_kutta import ButcherTableau
+from fmkernels.sampling.spec import SolveSpec
 from fmkernels.sampling.stage import Stage
 
 MAX_STEPS = 10_000
@@ -100,13 +99,16 @@ class DormandPrince:
 
     Args:
         leaves: The state.
-        flow, method, grid: The validated options of the solve.
+        spec: The validated options of the solve.
         report: Called when the leaves show the state at the next of `times`. Returns whether it changed them.
+        share_norms: Maximizes error norms over the ranks that must take the same steps.
     """
 
     def __init__(
-        self, leaves: Sequence[Leaf], flow: Flow, method: MethodSpec, grid: Grid, report: Callable[[], bool]
+        self, leaves: Sequence[Leaf], spec: SolveSpec, report: Callable[[], bool], share_norms: MaxReducer
     ) -> None:
+        flow, method, grid, _ = spec
+        self._share_norms = share_norms
         self._leaves, self._flow, self._grid, self._report = leaves, flow, grid, report
         first, last = grid.times[0], grid.times[-1]
         for t in (first, last):
@@ -156,7 +158,8 @@ class DormandPrince:
             [math.sqrt(to_full_tensor(total).item() / count) for total in leaf.squared_norms]
             for leaf, count in zip(self._leaves, self._element_counts)
         ]
-        return [max(column) if math.isfinite(sum(column)) else math.nan for column in zip(*norms)]
+        # A maximum would drop NaN, so infinity stands for it.
+        return self._share_norms([max(x) if math.isfinite(sum(x)) else math.inf for x in zip(*norms)])
 
     def _combine_slopes(self, unit_stage: Stage, t_next: float, h: float) -> None:
         """Runs a stage that reads no model output."""

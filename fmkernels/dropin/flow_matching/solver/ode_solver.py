@@ -21,7 +21,7 @@ from fmkernels.ops.operands import to_compute_dtype
 from fmkernels.sampling import solver as sampling
 from fmkernels.sampling.grids import validate_grid
 from fmkernels.sampling.likelihood.log_density import solve_augmented_ode
-from fmkernels.sampling.likelihood.trace import draw_probes
+from fmkernels.sampling.likelihood.trace import copy_inference_tensors, draw_probes
 from fmkernels.sampling.loop import run_loop
 
 _METHODS = {
@@ -88,6 +88,7 @@ class ODESolver(Solver):
             output_times = validate_grid(time_grid, bounded=False)
             options = _make_solver_options(output_times, step_size, method, atol, rtol)
             solver = sampling.Solver(x_init, path=None, **options)
+            solver.share_step_sizes(self.velocity_model)
             interpolator = OutputInterpolator(x_init, solver.times, output_times)
             if return_intermediates:
                 solver.observers.append(interpolator.add_state)
@@ -123,8 +124,11 @@ class ODESolver(Solver):
                     f"time_grid must run from 1 to 0; got {output_times[0]:g} to {output_times[-1]:g}"
                 )
             options = _make_solver_options(output_times, step_size, method, atol, rtol)
-            call = ModelCall(bind_extras(self.velocity_model, model_extras), x_1, scalar_time=True)
+            model = bind_extras(self.velocity_model, copy_inference_tensors(model_extras))
+            call = ModelCall(model, x_1, scalar_time=True)
             interpolator = OutputInterpolator(to_compute_dtype(x_1)[0], options["times"], output_times)
             observer = (lambda state: interpolator.add_state(state[0])) if return_intermediates else None
-            x_0, integral = solve_augmented_ode(call, x_1, probes, observer=observer, **options)
+            x_0, integral = solve_augmented_ode(
+                call, x_1, probes, model=self.velocity_model, observer=observer, **options
+            )
             return torch.stack(interpolator.outputs) if return_intermediates else x_0, log_p0(x_0) + integral
