@@ -1,4 +1,4 @@
-// The entry points: assignment from a cost matrix or from two point clouds, and geodesic cost matrices.
+// The entry points: assignment from a cost matrix, from two point clouds, and from the factors of a product.
 #include <numeric>
 
 #include "conditional_costs.h"
@@ -116,8 +116,7 @@ void pair_centered(const PointCloudPair<Original>& original, const PointCloudPai
                    int64_t* index, CancellationToken& token) {
     const auto& [rows, columns] = centered;
     if (rows.max_norm == 0 || columns.max_norm == 0) return;
-    Solution solution(rows.size,
-                      rows.max_norm * columns.max_norm / std::sqrt(std::max(1.0, rows.dimension / 16.0)));
+    Solution solution(rows.size, estimate_product_range(rows, columns));
     auto is_unresolved = [&] { return has_cancellation(original, centered, solution.column_of); };
 
     solution.column_of = pair_duplicates(rows, columns);
@@ -171,29 +170,67 @@ void pair_point_clouds(const Input* noise, const Input* data, int size, int64_t 
                   index, token);
 }
 
-template <class Input>
-bool pair_with_conditions(const Input* noise, const Input* data, int size, int64_t dimension,
-                          const PointCloud<double>& uncentered_conditions, int64_t eligible_count,
-                          int64_t* index, CancellationToken& token) {
-    const Buffer<double> centered = uncentered_conditions.make_centered();
-    const PointCloud<double> conditions(centered, size, uncentered_conditions.dimension);
-    if (conditions.max_norm == 0) return pair_point_clouds(noise, data, size, dimension, index, token), true;
-    const PointCloud<Input> rows(data, size, dimension), columns(noise, size, dimension);
-    for (double norm : {rows.max_norm, columns.max_norm, conditions.max_norm})
-        if (!is_in_float_range(norm)) return false;
+// Solves GeodesicCosts or ConditionalCosts. If float prunes too little, it computes every exact cost.
+template <class Costs>
+bool solve_distances(const Costs& costs, int64_t* index, CancellationToken& token) {
+    const int size = costs.size;
+    Solution solution(size, costs.cost_range);
+    solve(costs, solution, token);
+    std::copy(solution.column_of.begin(), solution.column_of.end(), index);
+    if (!solution.is_optimal ||
+        prices_absorb_costs(solution, [&](int i, int j) { return costs.compute_exact_cost(i, j); })) {
+        Buffer<double> exact_costs(int64_t(size) * size);
+        parallel_for(size, compute_grain_size(size * costs.exact_cost_work), [&](int64_t begin, int64_t end) {
+            for (int64_t i = begin; i < end && !token.is_cancelled(); ++i)
+                for (int j = 0; j < size; ++j) exact_costs[i * size + j] = costs.compute_exact_cost(i, j);
+        });
+        token.throw_if_cancelled();
+        assign_matrix<double>(exact_costs, size, index, token);
+    }
+    double total = 0;
+    for (int i = 0; i < size && costs.resolution; ++i) total += costs.compute_exact_cost(i, index[i]);
+    return total >= size * costs.resolution;
+}
 
-    auto solve_with = [&](const auto& condition_products) {
-        const ConditionalCosts costs(rows, columns, conditions, condition_products, eligible_count, token);
-        if (costs.weight * std::max(1.0, conditions.max_norm * conditions.max_norm) > 1e30) return false;
-        Solution solution(size,
-                          2 * rows.max_norm * columns.max_norm / std::sqrt(std::max(1.0, dimension / 16.0)));
-        solve(costs, solution, token);
-        std::copy(solution.column_of.begin(), solution.column_of.end(), index);
-        return solution.is_optimal &&
-               !prices_absorb_costs(solution, [&](int i, int j) { return costs.compute_exact_cost(i, j); });
+template <class Distances, class... Arguments>
+bool pair_with_conditions(const PointCloud<double>& conditions, int64_t eligible_count, int64_t* index,
+                          CancellationToken& token, Arguments&... arguments) {
+    auto solve_with = [&](const auto& products) {
+        ConditionalCosts<Distances, std::decay_t<decltype(products)>> costs(conditions, products,
+                                                                            arguments..., token);
+        if (!is_in_float_range(std::sqrt(costs.cost_range))) return false;
+        costs.add_conditions(eligible_count, token);
+        return costs.weight * std::max(1.0, conditions.max_norm * conditions.max_norm) < 1e30 &&
+               solve_distances(costs, index, token);
     };
+    if (!is_in_float_range(conditions.max_norm)) return false;
     if (conditions.dimension <= 4) return solve_with(OnDemandCosts<float, 4>(conditions, conditions));
     return solve_with(PointCostMatrix<float, double, NegativeProduct>(conditions, conditions, token));
+}
+
+bool pair_product(const std::vector<Factor>& factors, const PointCloud<double>& conditions,
+                  int64_t eligible_count, int64_t* index, CancellationToken& token) {
+    const int size = conditions.size;
+    const Factor& first = factors[0];
+    if (factors.size() == 1 && first.kind == GeometryKind::kEuclidean && !first.mask) {
+        const int64_t dimension = first.point_count * first.point_width;
+        return MatrixView{first.noise, dimension, first.is_double}.visit([&](auto* noise) {
+            using Input = std::decay_t<decltype(*noise)>;
+            const auto data = static_cast<const Input*>(first.data);
+            if (conditions.max_norm == 0)
+                return pair_point_clouds(noise, data, size, dimension, index, token), true;
+            const PointCloud<Input> rows(data, size, dimension), columns(noise, size, dimension);
+            return is_in_float_range(rows.max_norm) && is_in_float_range(columns.max_norm) &&
+                   pair_with_conditions<PointDistances<Input>>(conditions, eligible_count, index, token, rows,
+                                                               columns);
+        });
+    }
+    for (const Factor& factor : factors)
+        if (factor.kind == GeometryKind::kEuclidean && factor.is_double) return false;
+    if (conditions.max_norm > 0)
+        return pair_with_conditions<GeodesicCosts>(conditions, eligible_count, index, token, factors, size);
+    const GeodesicCosts costs(factors, size, token);
+    return is_in_float_range(std::sqrt(costs.cost_range)) && solve_distances(costs, index, token);
 }
 
 }  // namespace
@@ -212,25 +249,12 @@ void pair_points(MatrixView noise, MatrixView data, int count, int64_t* columns,
     });
 }
 
-bool pair_conditional_points(MatrixView noise, MatrixView data, MatrixView conditions, int count,
-                             int64_t eligible_count, int64_t* columns, CancellationToken& token) {
-    const assignment::PointCloud cloud(static_cast<const double*>(conditions.values), count,
-                                       conditions.width);
-    return noise.visit([&](auto* sources) {
-        auto targets = static_cast<decltype(sources)>(data.values);
-        return assignment::pair_with_conditions(sources, targets, count, noise.width, cloud, eligible_count,
-                                                columns, token);
-    });
-}
-
-void compute_geodesic_costs(const GeodesicProblem& problem, double* costs, CancellationToken& token) {
+bool pair_factors(const std::vector<Factor>& factors, MatrixView conditions, int count,
+                  int64_t eligible_count, int64_t* columns, CancellationToken& token) {
     using namespace assignment;
-    if (problem.kind == GeometryKind::kTorus)
-        fill_costs(TorusGeometry{problem.period}, problem, costs, token);
-    else if (problem.kind == GeometryKind::kSphere)
-        fill_costs(SphereGeometry{int(problem.point_width)}, problem, costs, token);
-    else
-        fill_costs(RotationGeometry{problem.point_width == 9}, problem, costs, token);
+    const Buffer<double> centered =
+        PointCloud(static_cast<const double*>(conditions.values), count, conditions.width).make_centered();
+    return pair_product(factors, {centered, count, conditions.width}, eligible_count, columns, token);
 }
 
 }  // namespace ISA

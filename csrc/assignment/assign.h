@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <thread>
+#include <vector>
 
 #include "../common/isa.h"
 
@@ -62,26 +63,23 @@ struct MatrixView {
     }
 };
 
-enum class GeometryKind { kTorus, kSphere, kRotation };
+enum class GeometryKind { kEuclidean, kTorus, kSphere, kRotation };
 
 // Two dense batches [size, point_count, point_width] of points on one manifold.
-struct GeodesicProblem {
+struct Factor {
     GeometryKind kind;
     double period;
-    const double *noise, *data;
+    const void *noise, *data;
+    bool is_double;
     const bool* mask;  // [size, point_count]: the points of each data sample that count. Null selects all.
-    int64_t size, point_count, point_width;
+    int64_t point_count, point_width;
 };
-
-// Writes the [size, size] sums of squared distances, with the data as rows.
-DECLARE_PER_ISA(void compute_geodesic_costs(const GeodesicProblem& problem, double* costs,
-                                            CancellationToken& token))
 
 // These write the assigned column of each row. The data are the rows, and have the element type of the noise.
 DECLARE_PER_ISA(void assign_costs(MatrixView cost, int row_count, int64_t* columns, CancellationToken& token))
 DECLARE_PER_ISA(void pair_points(MatrixView noise, MatrixView data, int row_count, int64_t* columns,
                                  CancellationToken& token))
-// The conditions are double. It returns false, with no result, if float costs cannot resolve the problem.
-DECLARE_PER_ISA(bool pair_conditional_points(MatrixView noise, MatrixView data, MatrixView conditions,
-                                             int row_count, int64_t eligible_count, int64_t* columns,
-                                             CancellationToken& token))
+// The conditions are double, or of width 0. It returns false, with no result, if a point may be invalid or
+// the costs are out of its range.
+DECLARE_PER_ISA(bool pair_factors(const std::vector<Factor>& factors, MatrixView conditions, int row_count,
+                                  int64_t eligible_count, int64_t* columns, CancellationToken& token))

@@ -1,6 +1,5 @@
-// Squared distances between two point clouds, plus a weight times the squared distances between the rows'
-// conditions. The weight is the largest at which a given number of pairs cost no more than their row's
-// diagonal.
+// Distances between samples, plus a weight times the squared distances between the rows' conditions. The
+// weight is the largest at which a given number of pairs cost no more than their row's diagonal.
 #pragma once
 
 #include <functional>
@@ -38,24 +37,48 @@ class DistanceBounds {
     const std::vector<float> row_terms_, column_terms_;
 };
 
-// The matrix first holds the points' products, which the search for the weight reads, and then the costs.
-template <class Input, class ConditionProducts>
-class ConditionalCosts : public PointCostMatrix<float, Input, NegativeProduct> {
+// The squared distances between two point clouds, with the interface of GeodesicCosts. The entries are their
+// products, until ConditionalCosts replaces them.
+template <class Input>
+class PointDistances : public PointCostMatrix<float, Input, NegativeProduct> {
   public:
-    ConditionalCosts(const PointCloud<Input>& rows, const PointCloud<Input>& columns,
-                     const PointCloud<double>& conditions, const ConditionProducts& condition_products,
-                     int64_t eligible_count, CancellationToken& token)
+    PointDistances(const PointCloud<Input>& rows, const PointCloud<Input>& columns, CancellationToken& token)
         : PointCostMatrix<float, Input, NegativeProduct>(rows, columns, token),
+          cost_range(2 * estimate_product_range(rows, columns)),
+          bounds_(*this, rows.norm, columns.norm) {}
+
+    INLINE auto bound_distances(int i) const { return bounds_.row(i); }
+
+    double compute_distance(int i, int j) const {
+        return sum_terms<SquaredDistance>(this->rows_.point(i), this->columns_.point(j), this->dimension_);
+    }
+
+    const double cost_range, resolution = 0;
+
+  private:
+    const DistanceBounds<Matrix<float>> bounds_;
+};
+
+// Distances is PointDistances or GeodesicCosts. `add_conditions` turns its entries into those of the whole
+// cost.
+template <class Distances, class ConditionProducts>
+class ConditionalCosts : public Distances {
+  public:
+    template <class... Arguments>
+    ConditionalCosts(const PointCloud<double>& conditions, const ConditionProducts& condition_products,
+                     Arguments&... distance_arguments)
+        : Distances(distance_arguments...),
           conditions_(conditions),
-          point_bounds_(*this, rows.norm, columns.norm),
           condition_bounds_(condition_products, conditions.norm, conditions.norm),
-          diagonal_(rows.size) {
-        for (int i = 0; i < rows.size; ++i) diagonal_[i] = compute_point_distance(i, i);
+          diagonal_(conditions.size) {}
+
+    void add_conditions(int64_t eligible_count, CancellationToken& token) {
+        for (int i = 0; i < this->size; ++i) diagonal_[i] = this->compute_distance(i, i);
         weight = find_weight(eligible_count, token);
         const F32 lower_weight = splat(weight * (1 - 2.0 * kMachineEpsilon<float>));
-        parallel_for(rows.size, compute_grain_size(rows.size), [&](int64_t begin, int64_t end) {
+        parallel_for(this->size, compute_grain_size(this->size), [&](int64_t begin, int64_t end) {
             for (int i = begin; i < end; ++i) {
-                auto point_bound = point_bounds_.row(i);
+                auto point_bound = this->bound_distances(i);
                 auto condition_bound = condition_bounds_.row(i);
                 for (int64_t j = 0; j < this->stride; j += kLanes)
                     store(this->entries + i * this->stride + j,
@@ -67,16 +90,12 @@ class ConditionalCosts : public PointCostMatrix<float, Input, NegativeProduct> {
     double weight = 0;
 
   private:
-    double compute_point_distance(int i, int j) const {
-        return sum_terms<SquaredDistance>(this->rows_.point(i), this->columns_.point(j), this->dimension_);
-    }
-
     double compute_condition_distance(int i, int j) const {
         return sum_terms<SquaredDistance>(conditions_.point(i), conditions_.point(j), conditions_.dimension);
     }
 
     double compute_uncached_cost(int i, int j) const final {
-        return compute_point_distance(i, j) + weight * compute_condition_distance(i, j);
+        return this->compute_distance(i, j) + weight * compute_condition_distance(i, j);
     }
 
     // A pair's ratio is the weight at which it costs as much as its row's diagonal. This returns the
@@ -104,7 +123,7 @@ class ConditionalCosts : public PointCostMatrix<float, Input, NegativeProduct> {
         for (int i = 0; i < size; ++i) {
             int j = (uint32_t(i) * 2654435761u >> 8) % vector_count * kLanes;
             F32 distances = condition_bounds_.row(i)(j);
-            F32 sample = (float(diagonal_[i]) - point_bounds_.row(i)(j)) / distances;
+            F32 sample = (float(diagonal_[i]) - this->bound_distances(i)(j)) / distances;
             for (unsigned bits = less_than_mask(F32{}, minimum(sample, distances)); bits; bits &= bits - 1)
                 ratios.push_back(sample[__builtin_ctz(bits)]);
         }
@@ -122,7 +141,7 @@ class ConditionalCosts : public PointCostMatrix<float, Input, NegativeProduct> {
             std::vector<double> found;
             std::vector<int> candidates(this->stride);
             for (int i = begin; i < end && !token.is_cancelled(); ++i) {
-                auto point_bound = point_bounds_.row(i);
+                auto point_bound = this->bound_distances(i);
                 auto condition_bound = condition_bounds_.row(i);
                 const F32 limit = splat(diagonal_[i] * (1 + 2.0 * kMachineEpsilon<float>));
                 int count = 0;
@@ -134,7 +153,7 @@ class ConditionalCosts : public PointCostMatrix<float, Input, NegativeProduct> {
                 for (int k = 0; k < count && candidates[k] < this->size; ++k) {
                     double distance = compute_condition_distance(i, candidates[k]);
                     if (distance == 0) continue;
-                    double ratio = (diagonal_[i] - compute_point_distance(i, candidates[k])) / distance;
+                    double ratio = (diagonal_[i] - this->compute_distance(i, candidates[k])) / distance;
                     if (ratio > threshold) found.push_back(ratio);
                 }
             }
@@ -146,7 +165,6 @@ class ConditionalCosts : public PointCostMatrix<float, Input, NegativeProduct> {
     }
 
     const PointCloud<double>& conditions_;
-    const DistanceBounds<Matrix<float>> point_bounds_;
     const DistanceBounds<ConditionProducts> condition_bounds_;
     std::vector<double> diagonal_;
 };

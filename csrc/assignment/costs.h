@@ -115,4 +115,26 @@ struct Matrix : VectorizedCosts<T, Matrix<T>> {
     Buffer<T> entries;
 };
 
+// In float, the entries are lower bounds, and the most recent exact cost in each lane of each row is cached.
+template <class T>
+class CachingMatrix : public Matrix<T> {
+  public:
+    explicit CachingMatrix(int size)
+        : Matrix<T>(size), cache_(kIsApproximate ? size * kLaneCount<T> : 0, {-1, 0}) {}
+
+    double compute_exact_cost(int i, int j) const final {
+        if (!kIsApproximate) return Matrix<T>::compute_exact_cost(i, j);
+        auto& [column, cost] = cache_[i * kLaneCount<T> + j % kLaneCount<T>];
+        if (column != j) column = j, cost = compute_uncached_cost(i, j);
+        return cost;
+    }
+
+  protected:
+    static constexpr bool kIsApproximate = std::is_same_v<T, float>;
+    virtual double compute_uncached_cost(int i, int j) const = 0;
+
+  private:
+    mutable std::vector<std::pair<int, double>> cache_;
+};
+
 }  // namespace ISA::assignment

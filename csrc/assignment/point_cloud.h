@@ -96,4 +96,10 @@ struct PointCloud {
     double max_norm = 0;  // Infinite if a point is not finite.
 };
 
+// Roughly the largest relevant difference between two inner products.
+template <class Input>
+double estimate_product_range(const PointCloud<Input>& rows, const PointCloud<Input>& columns) {
+    return rows.max_norm * columns.max_norm / std::sqrt(std::max(1.0, rows.dimension / 16.0));
+}
+
 }  // namespace ISA::assignment

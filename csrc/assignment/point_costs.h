@@ -65,14 +65,10 @@ struct OnDemandCosts : VectorizedCosts<T, OnDemandCosts<T, kDimensions>> {
 
 // The matrix of sums of Term over the coordinates, tiled like a matmul.
 template <class T, class Input, class Term>
-class PointCostMatrix : public Matrix<T> {
+class PointCostMatrix : public CachingMatrix<T> {
   public:
     PointCostMatrix(const PointCloud<Input>& rows, const PointCloud<Input>& columns, CancellationToken& token)
-        : Matrix<T>(rows.size),
-          rows_(rows),
-          columns_(columns),
-          dimension_(rows.dimension),
-          exact_cost_cache_(kIsApproximate ? rows.size * kLanesPerVector : 0, {-1, 0}) {
+        : CachingMatrix<T>(rows.size), rows_(rows), columns_(columns), dimension_(rows.dimension) {
         constexpr bool kConverts = !std::is_same_v<T, Input>;
         Buffer<T> converted(kConverts ? rows.size * dimension_ : 0);
         const T* x = converted;
@@ -82,7 +78,7 @@ class PointCostMatrix : public Matrix<T> {
             });
         else
             x = rows.points;
-        this->exact_cost_work = kIsApproximate ? dimension_ : 1;
+        this->exact_cost_work = this->kIsApproximate ? dimension_ : 1;
         parallel_for(
             this->stride / kPanelWidth<T>, compute_grain_size(rows.size * dimension_),
             [&](int64_t begin, int64_t end) {
@@ -112,15 +108,8 @@ class PointCostMatrix : public Matrix<T> {
         token.throw_if_cancelled();
     }
 
-    double compute_exact_cost(int i, int j) const final {
-        if (!kIsApproximate) return Matrix<T>::compute_exact_cost(i, j);
-        auto& [column, cost] = exact_cost_cache_[i * kLanesPerVector + j % kLanesPerVector];
-        if (column != j) column = j, cost = compute_uncached_cost(i, j);
-        return cost;
-    }
-
   protected:
-    virtual double compute_uncached_cost(int i, int j) const {
+    double compute_uncached_cost(int i, int j) const override {
         return -dot(rows_.point(i), columns_.point(j), dimension_);
     }
 
@@ -128,7 +117,6 @@ class PointCostMatrix : public Matrix<T> {
     const int64_t dimension_;
 
   private:
-    static constexpr bool kIsApproximate = std::is_same_v<T, float>;
     static constexpr int kLanesPerVector = kLaneCount<T>, kVectors = kPanelWidth<T> / kLanesPerVector,
                          kTileRows = 6, kTileDepth = 512;
     // The number of panels that fit in the L2 cache together, and so share one load of each row.
@@ -179,9 +167,6 @@ class PointCostMatrix : public Matrix<T> {
             }
         }
     }
-
-    mutable std::vector<std::pair<int, double>>
-        exact_cost_cache_;  // The most recent in each lane of each row.
 };
 
 }  // namespace ISA::assignment

@@ -93,6 +93,13 @@ INLINE Doubles load_doubles(const float* source) {
 INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
 INLINE Doubles load_doubles(const double* source) { return load<Doubles>(source); }
 
+using ISA::abs, ISA::sqrt;
+INLINE Doubles abs(Doubles x) { return Doubles(U64(x) & 0x7fffffffffffffff); }
+INLINE Doubles sqrt(Doubles x) {
+    for (int lane = 0; lane < kLaneCount<double>; ++lane) x[lane] = std::sqrt(x[lane]);
+    return x;
+}
+
 INLINE F32 pack_to_floats(Doubles low, Doubles high) {
     HalfWidthFloats a = __builtin_convertvector(low, HalfWidthFloats),
                     b = __builtin_convertvector(high, HalfWidthFloats);
@@ -183,7 +190,7 @@ constexpr int pad_to_panel(int count) {
 }
 
 // The minimum number of rows per thread, if one row processes row_work elements.
-inline int64_t compute_grain_size(int64_t row_work) { return 1 + (1 << 15) / row_work; }
+inline int64_t compute_grain_size(int64_t row_work) { return 1 + (1 << 15) / std::max<int64_t>(row_work, 1); }
 
 // Aligned storage, uninitialized unless a value is given.
 template <class T>

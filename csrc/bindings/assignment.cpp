@@ -73,35 +73,23 @@ void pair_blocks(const std::string& isa, uintptr_t noise, uintptr_t data, bool i
     });
 }
 
-bool pair_with_conditions(const std::string& isa, uintptr_t noise, uintptr_t data, bool is_double, int size,
-                          int64_t width, uintptr_t conditions, int64_t condition_width,
-                          int64_t eligible_count, uintptr_t out) {
-    auto kernel = PICK_FOR_ISA(isa, pair_conditional_points);
+// Each tuple holds the members of a Factor.
+using FactorTuple = std::tuple<int, double, uintptr_t, uintptr_t, bool, uintptr_t, int64_t, int64_t>;
+
+bool pair_factor_block(const std::string& isa, const std::vector<FactorTuple>& tuples, int size,
+                       uintptr_t conditions, int64_t condition_width, int64_t eligible_count, uintptr_t out) {
+    std::vector<Factor> factors;
+    for (auto [kind, period, noise, data, is_double, mask, point_count, point_width] : tuples)
+        factors.push_back({GeometryKind(kind), period, reinterpret_cast<void*>(noise),
+                           reinterpret_cast<void*>(data), is_double, reinterpret_cast<bool*>(mask),
+                           point_count, point_width});
+    auto kernel = PICK_FOR_ISA(isa, pair_factors);
     bool is_solved = false;
     solve_all(1, [&](int64_t, CancellationToken& token) {
-        is_solved = kernel({reinterpret_cast<void*>(noise), width, is_double},
-                           {reinterpret_cast<void*>(data), width, is_double},
-                           {reinterpret_cast<void*>(conditions), condition_width, true}, size, eligible_count,
-                           reinterpret_cast<int64_t*>(out), token);
+        is_solved = kernel(factors, {reinterpret_cast<void*>(conditions), condition_width, true}, size,
+                           eligible_count, reinterpret_cast<int64_t*>(out), token);
     });
     return is_solved;
-}
-
-void fill_geodesic_costs(const std::string& isa, int kind, double period, uintptr_t noise, uintptr_t data,
-                         uintptr_t mask, int64_t size, int64_t point_count, int64_t point_width,
-                         uintptr_t out) {
-    const GeodesicProblem problem{GeometryKind(kind),
-                                  period,
-                                  reinterpret_cast<double*>(noise),
-                                  reinterpret_cast<double*>(data),
-                                  reinterpret_cast<bool*>(mask),
-                                  size,
-                                  point_count,
-                                  point_width};
-    auto kernel = PICK_FOR_ISA(isa, compute_geodesic_costs);
-    solve_all(1, [&](int64_t, CancellationToken& token) {
-        kernel(problem, reinterpret_cast<double*>(out), token);
-    });
 }
 
 }  // namespace
@@ -109,6 +97,5 @@ void fill_geodesic_costs(const std::string& isa, int kind, double period, uintpt
 void bind_assign(py::module_& module) {
     module.def("assign", assign);
     module.def("pair_blocks", pair_blocks);
-    module.def("pair_with_conditions", pair_with_conditions);
-    module.def("fill_geodesic_costs", fill_geodesic_costs);
+    module.def("pair_factors", pair_factor_block);
 }

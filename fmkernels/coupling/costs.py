@@ -8,8 +8,6 @@ import math
 import torch
 from torch import Tensor
 
-from fmkernels.ops.centering import estimate_center
-
 
 def flatten_points(points: Tensor) -> Tensor:
     """Reshapes [B, ...] to [B, D], and detaches it."""
@@ -49,8 +47,8 @@ def compute_expanded_distances(
 
     `mask` has the shape of `rows`, and selects the coordinates that count in each row's distances.
     """
-    center = estimate_center(columns := to_float64(columns))
-    rows, columns = to_float64(rows) - center, columns - center
+    center = to_float64(columns).mean(0)
+    rows, columns = to_float64(rows) - center, to_float64(columns) - center
     if mask is None:
         column_terms = columns.square().sum(1)
     else:

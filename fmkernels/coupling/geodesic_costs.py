@@ -1,32 +1,40 @@
-"""The cost matrix of one factor: squared geodesic distances, summed over the points that its mask selects."""
+"""The cost matrix of one factor in torch ops: squared geodesic distances, summed over its selected points."""
 
 import math
 
 from torch import Tensor
 
 from fmkernels import backends
-from fmkernels.backends.cpu import assign as native_solver
 from fmkernels.coupling import costs
 from fmkernels.coupling.batch import Factor
-from fmkernels.manifolds import SO3, Euclidean, FlatTorus, Manifold, Sphere
+from fmkernels.manifolds import Euclidean, Manifold
 from fmkernels.ops.operands import align_left
 
-_NATIVE_GEOMETRIES: dict[type[Manifold], str] = {FlatTorus: "torus", Sphere: "sphere", SO3: "rotation"}
 _CPU_TILE_ELEMENTS, _GPU_TILE_ELEMENTS = 2**18, 2**23
 
 # Costs from inner products lose the distances that are this far below the points' squared norms.
 _PRODUCT_RESOLUTION = 1e-8
 
 
-def prepare_factor(factor: Factor) -> Factor:
-    """Checks the points that enter the cost, and replaces the padding with valid points."""
-    noise_mask = None if factor.mask is None else factor.mask.any(0, keepdim=True)
-    noise = _prepare_points("noise", factor, factor.noise, noise_mask)
-    data = _prepare_points("data", factor, factor.data, factor.mask)
-    return Factor(factor.subscript, factor.manifold, noise, data, factor.mask)
+def compute_factor_costs(factor: Factor) -> Tensor:
+    """Checks the points that count, and returns the float64 costs [B, B] with the data as rows."""
+    manifold, mask = factor.manifold, factor.mask
+    batch_shape = manifold.get_batch_shape("data", factor.data.shape)
+    shape = (batch_shape[0], math.prod(batch_shape[1:]), *factor.data.shape[len(batch_shape) :])
+    noise = _prepare_points(
+        "noise", factor, factor.noise, None if mask is None else mask.any(0, keepdim=True)
+    )
+    noise, data = noise.reshape(shape), _prepare_points("data", factor, factor.data, mask).reshape(shape)
+    mask = None if mask is None else mask.expand(batch_shape).reshape(shape[:2]).to(data.device)
+    if type(manifold) is Euclidean:
+        cost, magnitude = costs.compute_expanded_distances(data, noise, mask)
+        if cost.amin(1).median() >= _PRODUCT_RESOLUTION * magnitude:
+            return cost
+    return _compute_costs_in_tiles(manifold, noise, data, mask)
 
 
 def _prepare_points(name: str, factor: Factor, points: Tensor, mask: Tensor | None) -> Tensor:
+    """Returns the points in float64, with valid points in place of the padding."""
     manifold = factor.manifold
     if mask is not None:
         points = points.where(align_left(mask, points), manifold.make_point(points))
@@ -37,29 +45,7 @@ def _prepare_points(name: str, factor: Factor, points: Tensor, mask: Tensor | No
         if mask is not None:
             requirement += f" wherever the mask of {'any' if name == 'noise' else 'its'} sample is true"
         raise ValueError(f"{name}{factor.subscript} must be {requirement}")
-    return points
-
-
-def compute_factor_costs(factor: Factor) -> Tensor:
-    """Returns the float64 costs [B, B] of a prepared factor, with the data as rows, on the CPU."""
-    manifold, size = factor.manifold, len(factor.data)
-    batch_shape = manifold.get_batch_shape("data", factor.data.shape)
-    shape = (size, math.prod(batch_shape[1:]), *factor.data.shape[len(batch_shape) :])
-    noise, data = (costs.to_float64(points).reshape(shape) for points in (factor.noise, factor.data))
-    mask = None if factor.mask is None else factor.mask.expand(batch_shape).reshape(shape[:2]).to(data.device)
-
-    if type(manifold) is Euclidean:
-        cost, magnitude = costs.compute_expanded_distances(data, noise, mask)
-    elif type(manifold) in _NATIVE_GEOMETRIES and backends.should_use_native_library():
-        period = manifold.period if isinstance(manifold, FlatTorus) else 0.0
-        cost = native_solver.compute_geodesic_costs(
-            _NATIVE_GEOMETRIES[type(manifold)], period, noise.cpu(), data.cpu(), mask
-        )
-        magnitude = cost.new_full((), 0 if period else shape[1])
-    else:
-        return _compute_costs_in_tiles(manifold, noise, data, mask).cpu()
-    is_resolved = cost.amin(1).median() >= _PRODUCT_RESOLUTION * magnitude
-    return (cost if is_resolved else _compute_costs_in_tiles(manifold, noise, data, mask)).cpu()
+    return costs.to_float64(points)
 
 
 def _compute_costs_in_tiles(manifold: Manifold, noise: Tensor, data: Tensor, mask: Tensor | None) -> Tensor:

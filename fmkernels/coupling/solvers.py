@@ -1,8 +1,8 @@
 """Pairs the blocks of a batch exactly, by the fastest route for their costs and device."""
 
-import dataclasses
 import functools
 import itertools
+import math
 
 import torch
 from torch import Tensor
@@ -10,13 +10,21 @@ from torch import Tensor
 from fmkernels import backends
 from fmkernels.backends.cpu import assign as native_solver
 from fmkernels.coupling import conditions, costs
-from fmkernels.coupling.batch import PairingBatch
-from fmkernels.coupling.geodesic_costs import compute_factor_costs, prepare_factor
+from fmkernels.coupling.batch import Factor, PairingBatch
+from fmkernels.coupling.geodesic_costs import compute_factor_costs
 from fmkernels.coupling.matrices import AssignmentSolver, assign_with_scipy
 from fmkernels.coupling.validation import check_finite
+from fmkernels.manifolds import SO3, Euclidean, FlatTorus, Manifold, Sphere
 
 # Up to this dimension, GPU points are copied to the host, because they are far smaller than their costs.
 _MAX_HOST_COPY_DIMENSION = 64
+
+_NATIVE_GEOMETRIES: dict[type[Manifold], str] = {
+    Euclidean: "euclidean",
+    FlatTorus: "torus",
+    Sphere: "sphere",
+    SO3: "rotation",
+}
 
 
 def select_assignment_solver() -> AssignmentSolver:
@@ -25,30 +33,53 @@ def select_assignment_solver() -> AssignmentSolver:
 
 def solve_blocks(batch: PairingBatch, offsets: list[int]) -> Tensor:
     """This is the `BlockSolver` of `ot_permutation`."""
-    solve = select_assignment_solver()
-    is_point_cloud = all(factor.is_point_cloud for factor in batch.factors)
-    dimension = sum(x.shape[1:].numel() for x in [*(f.data for f in batch.factors), *batch.conditions])
-    is_on_host = batch.first_data.is_cpu or batch.first_data.is_mps or dimension <= _MAX_HOST_COPY_DIMENSION
-    uses_point_solver = is_point_cloud and is_on_host and solve is native_solver.assign
-    if is_point_cloud and not batch.conditions:
-        if uses_point_solver:
-            return native_solver.pair_blocks(*_copy_points_to_host(batch), offsets)
-        return pair_by_matmul(solve, *join_factors(batch), offsets)
+    solve, is_native = select_assignment_solver(), _should_pass_points(batch)
+    factors = batch.factors
+    if all(factor.is_point_cloud for factor in factors):
+        noise, data = join_factors(batch)
+        if not batch.conditions and is_native:
+            return native_solver.pair_blocks(*_copy_to_host(noise, data), offsets)
+        if not batch.conditions:
+            return pair_by_matmul(solve, noise, data, offsets)
+        factors = [Factor("", factors[0].manifold, noise, data, None)]
 
-    if uses_point_solver:
-        (noise, data), features = _copy_points_to_host(batch), batch.conditions[0].cpu()
+    native_factors = [_make_native_factor(factor) for factor in factors] if is_native else []
+    features = batch.conditions[0].cpu().contiguous() if batch.conditions and is_native else None
     indices = []
     for start, end in itertools.pairwise(offsets):
-        rows, index = slice(start, end), None
-        if uses_point_solver:
+        index = None
+        if is_native:
             eligible_count = conditions.count_eligible_pairs(end - start, batch.eligible_fraction)
-            index = native_solver.pair_with_conditions(
-                noise[rows], data[rows], features[rows], eligible_count
-            )
+            index = native_solver.pair_factors(native_factors, features, range(start, end), eligible_count)
         if index is None:
-            index = solve(_compute_block_costs(batch, rows)[None])[0]
-        indices.append(index + start)
-    return torch.cat(indices)
+            index = solve(_compute_block_costs(batch, slice(start, end))[None])[0]
+        indices.append(index + start if start else index)
+    return indices[0] if len(indices) == 1 else torch.cat(indices)
+
+
+def _should_pass_points(batch: PairingBatch) -> bool:
+    """Whether the native solver computes the costs itself. A GPU is faster for wide Euclidean points."""
+    geometries = [_NATIVE_GEOMETRIES.get(type(factor.manifold)) for factor in batch.factors]
+    if None in geometries or not backends.should_use_native_library():
+        return False
+    if batch.first_data.is_cpu or batch.first_data.is_mps or set(geometries) != {"euclidean"}:
+        return True
+    tensors = [*(factor.data for factor in batch.factors), *batch.conditions]
+    return sum(tensor.shape[1:].numel() for tensor in tensors) <= _MAX_HOST_COPY_DIMENSION
+
+
+def _make_native_factor(factor: Factor) -> native_solver.NativeFactor:
+    manifold, mask, shape = factor.manifold, factor.mask, factor.data.shape
+    batch_ndim = len(manifold.get_batch_shape("data", shape))
+    if type(manifold) is Euclidean:  # The dimensions that the mask does not distinguish form one wide point.
+        while batch_ndim > 2 and (mask is None or mask.shape[batch_ndim - 1] == 1):
+            batch_ndim -= 1
+    native_shape = (shape[0], math.prod(shape[1:batch_ndim]), math.prod(shape[batch_ndim:]))
+    if mask is not None:
+        mask = mask.cpu().reshape(mask.shape[:batch_ndim]).expand(shape[:batch_ndim]).contiguous()
+    noise, data = (x.contiguous().view(native_shape) for x in _copy_to_host(factor.noise, factor.data))
+    period = manifold.period if isinstance(manifold, FlatTorus) else 0.0
+    return native_solver.NativeFactor(_NATIVE_GEOMETRIES[type(manifold)], period, noise, data, mask)
 
 
 def join_factors(batch: PairingBatch) -> tuple[Tensor, Tensor]:
@@ -58,8 +89,7 @@ def join_factors(batch: PairingBatch) -> tuple[Tensor, Tensor]:
     return (noises[0], datas[0]) if len(datas) == 1 else (torch.cat(noises, 1), torch.cat(datas, 1))
 
 
-def _copy_points_to_host(batch: PairingBatch) -> tuple[Tensor, Tensor]:
-    noise, data = join_factors(batch)
+def _copy_to_host(noise: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
     dtype = torch.float64 if torch.float64 in (noise.dtype, data.dtype) else torch.float32
     return noise.to("cpu", dtype), data.to("cpu", dtype)
 
@@ -67,14 +97,13 @@ def _copy_points_to_host(batch: PairingBatch) -> tuple[Tensor, Tensor]:
 def _compute_block_costs(batch: PairingBatch, rows: slice) -> Tensor:
     """Returns the float64 costs of one block on the CPU, with the data as rows."""
     block = batch.map_tensors(lambda tensor: tensor.detach()[rows])
-    block = dataclasses.replace(block, factors=[prepare_factor(factor) for factor in block.factors])
     cost = functools.reduce(Tensor.add_, map(compute_factor_costs, block.factors))
-    if not block.conditions:
-        return cost
-    distances = conditions.compute_condition_distances(block.conditions[0])
-    cost = cost.to(distances.device)
-    weight = conditions.compute_condition_weight(cost, distances, batch.eligible_fraction)
-    return cost.addcmul_(distances, weight).cpu()
+    for features in block.conditions:
+        distances = conditions.compute_condition_distances(features)
+        cost.addcmul_(
+            distances, conditions.compute_condition_weight(cost, distances, batch.eligible_fraction)
+        )
+    return cost.cpu()
 
 
 def pair_by_matmul(solve: AssignmentSolver, noise: Tensor, data: Tensor, offsets: list[int]) -> Tensor:

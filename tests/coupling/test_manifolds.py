@@ -6,11 +6,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.testing import assert_close
 
 import fmkernels as fm
-from fmkernels.coupling.batch import Factor
-from fmkernels.coupling.geodesic_costs import compute_factor_costs
+from fmkernels.coupling import solvers
 from fmkernels.manifolds import SO3, Euclidean, FlatTorus, Sphere
 from tests.coupling.optimality import assert_minimum_cost, assert_optimal, parametrize_solvers
 from tests.helpers.largest_tensor import LargestTensorMode
@@ -38,7 +36,7 @@ def compute_costs(manifold, noise, data, mask=None):
         squares = manifold.log(data.double()[:, None], noise.double()[None]).square()
     if mask is not None:
         squares = squares.where(mask[(slice(None), None, ..., *[None] * (squares.ndim - mask.ndim - 1))], 0)
-    return squares.flatten(2).sum(2).cpu()
+    return squares.detach().flatten(2).sum(2).cpu()
 
 
 @parametrize_solvers
@@ -58,10 +56,26 @@ def test_matches_scipy(backend, name, seed, size, point_counts, has_mask):
 
 @parametrize_solvers
 @pytest.mark.parametrize("name", MANIFOLDS)
-def test_costs_are_accurate(backend, name):
-    manifold, (noise, data) = MANIFOLDS[name][0], draw_points(name, 2, 37, 3)
-    cost = compute_factor_costs(Factor("", manifold, noise, data, None))
-    assert_close(cost, compute_costs(manifold, noise, data), rtol=1e-10, atol=1e-10)
+def test_near_ties_are_resolved_in_float64(backend, name, monkeypatch):
+    """The data are copies of three samples that differ only by rounding, and some noise is their antipode."""
+    if backend != "reference":
+        monkeypatch.delattr(solvers, "compute_factor_costs")  # The native solver needs no fallback.
+    manifold, noise, data = MANIFOLDS[name][0], draw_points(name, 70, 3), draw_points(name, 3, 3)
+    data = data[torch.arange(70) % 3] * (1 + 2e-7 * torch.randn_like(noise))
+    if isinstance(manifold, Sphere):
+        noise[:9] = -data[:9] + 1e-4 * torch.randn_like(data[:9])
+    index = fm.ot_permutation(noise, data, manifold=manifold, mask=True)
+    assert_minimum_cost(compute_costs(manifold, noise, data), index, 1e-11)
+
+
+@pytest.mark.parametrize("name", MANIFOLDS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_dtypes_layouts_and_long_samples(name, dtype):
+    manifold, points = MANIFOLDS[name][0], draw_points(name, 300, 2, 7).to(dtype).requires_grad_()
+    noise, data = points.movedim(0, 2)
+    mask = torch.rand(7, 300) < 0.9
+    index = fm.ot_permutation(noise, data, manifold=manifold, mask=mask)
+    assert_minimum_cost(compute_costs(manifold, noise, data, mask), index)
 
 
 @parametrize_solvers

@@ -1,10 +1,22 @@
-"""The native assignment solver and its cost matrices, on float32 or float64 CPU tensors."""
+"""The native assignment solver, on float32 or float64 CPU tensors."""
+
+from typing import NamedTuple
 
 import torch
 
 from fmkernels.backends.cpu import library
 
-_GEOMETRY_KINDS = ("torus", "sphere", "rotation")
+_GEOMETRIES = ("euclidean", "torus", "sphere", "rotation")
+
+
+class NativeFactor(NamedTuple):
+    """Contiguous points [B, P, width] of one dtype, and whether each point of `data` counts [B, P]."""
+
+    geometry: str
+    period: float
+    noise: torch.Tensor
+    data: torch.Tensor
+    mask: torch.Tensor | None
 
 
 def assign(cost: torch.Tensor) -> torch.Tensor:
@@ -37,42 +49,35 @@ def pair_blocks(noise: torch.Tensor, data: torch.Tensor, offsets: list[int]) -> 
     return index
 
 
-def pair_with_conditions(
-    noise: torch.Tensor, data: torch.Tensor, conditions: torch.Tensor, eligible_count: int
+def pair_factors(
+    factors: list[NativeFactor], conditions: torch.Tensor | None, rows: range, eligible_count: int
 ) -> torch.Tensor | None:
-    """Pairs one block with float64 `conditions` [B, C]. Returns None if float32 cannot resolve its costs."""
-    noise, data, conditions = noise.contiguous(), data.contiguous(), conditions.contiguous()
-    index = torch.empty(len(data), dtype=torch.int64, device="cpu")
-    is_solved = library.load().pair_with_conditions(
+    """Pairs one block of `rows`, with contiguous float64 `conditions` [B, C].
+
+    Returns:
+        Indices into the block, or None if a point may be invalid or the costs are out of the solver's range.
+    """
+
+    def get_address(tensor: torch.Tensor | None) -> int:
+        if tensor is None:
+            return 0
+        return tensor.data_ptr() + rows.start * tensor.stride(0) * tensor.itemsize
+
+    descriptions = [
+        (
+            *(_GEOMETRIES.index(geometry), period, get_address(noise), get_address(data)),
+            *(data.dtype == torch.float64, get_address(mask), *data.shape[1:]),
+        )
+        for geometry, period, noise, data, mask in factors
+    ]
+    index = torch.empty(len(rows), dtype=torch.int64, device="cpu")
+    is_solved = library.load().pair_factors(
         library.instruction_set,
-        noise.data_ptr(),
-        data.data_ptr(),
-        data.dtype == torch.float64,
-        *data.shape,
-        conditions.data_ptr(),
-        conditions.shape[1],
+        descriptions,
+        len(rows),
+        get_address(conditions),
+        0 if conditions is None else conditions.shape[1],
         eligible_count,
         index.data_ptr(),
     )
     return index if is_solved else None
-
-
-def compute_geodesic_costs(
-    geometry: str, period: float, noise: torch.Tensor, data: torch.Tensor, mask: torch.Tensor | None
-) -> torch.Tensor:
-    """Sums squared distances over float64 points [B, P, ...] and a mask [B, P]. The data are the rows."""
-    noise, data = noise.contiguous(), data.contiguous()
-    mask = None if mask is None else mask.cpu().contiguous()
-    cost = data.new_empty(len(data), len(data))
-    library.load().fill_geodesic_costs(
-        library.instruction_set,
-        _GEOMETRY_KINDS.index(geometry),
-        period,
-        noise.data_ptr(),
-        data.data_ptr(),
-        0 if mask is None else mask.data_ptr(),
-        *data.shape[:2],
-        data.shape[2:].numel(),
-        cost.data_ptr(),
-    )
-    return cost
