@@ -14,7 +14,7 @@ from fmkernels.coupling import (
 )
 from fmkernels.field import conditional_velocity, marginal_log_prob, marginal_velocity
 from fmkernels.manifolds.geodesic import GeodesicPath
-from fmkernels.mean_flow import mean_flow_loss, mean_flow_sample, sample_time_pair
+from fmkernels.mean_flow import MeanFlow, mean_flow_loss, mean_flow_sample, sample_time_pair
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.noise import lazy_noise
 from fmkernels.paths import (
@@ -67,6 +67,7 @@ __all__ = [
     "LazyNoise",
     "LinearPath",
     "LinearVPPath",
+    "MeanFlow",
     "PolynomialPath",
     "SemiDiscreteCoupling",
     "Stepper",

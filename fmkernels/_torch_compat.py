@@ -12,7 +12,7 @@ from torch._C import _autograd, _functorch
 from torch._C._dynamo import guards
 from torch._subclasses import fake_tensor, functional_tensor
 from torch.autograd import forward_ad
-from torch.utils import _device
+from torch.utils import _device, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 # A dispatch mode must see each op, so a kernel launch has to go through the dispatcher while one is active.
@@ -46,6 +46,9 @@ OpOverload = torch._ops.OpOverload
 
 # No public function fails a device-side assertion without synchronizing.
 assert_async = torch._assert_async
+
+# torch has no public module that traverses nested containers.
+pytree = _pytree
 
 # Beta.sample and Gamma.sample take no generator.
 sample_dirichlet = torch._sample_dirichlet
@@ -142,10 +145,14 @@ def compute_vjp(output: Tensor, x: Tensor, cotangent: Tensor, create_graph: bool
     return torch.zeros_like(x) if vjp is None else vjp
 
 
+# Reading the name of a pybind11 enum takes 10 microseconds.
+_TRANSFORM_NAMES = {kind: name for name, kind in _functorch.TransformType.__members__.items()}
+
+
 @mark_constant
 def get_transform_names() -> tuple[str, ...]:
     """The active torch.func transforms, outermost first, such as "Jvp". No public API lists them."""
-    return tuple(interpreter.key().name for interpreter in _functorch.get_interpreter_stack() or ())
+    return tuple([_TRANSFORM_NAMES[layer.key()] for layer in _functorch.get_interpreter_stack() or ()])
 
 
 # Under a default device, each read of a tensor's attribute would otherwise call a Python function mode.
@@ -220,3 +227,75 @@ def dispatch_tensor_literals() -> Iterator[None]:
 def is_default_device_set() -> bool:
     """Whether a default device is set. torch.get_default_device returns the CPU for both it and none."""
     return _device.CURRENT_DEVICE is not None
+
+
+def call_below_transform[Result](function: Callable[..., Result], *arguments: object) -> Result:
+    """Calls `function` outside the only active torch.func transform, on the tensors inside its wrappers.
+
+    A registered op does this publicly, but takes about 100 microseconds for it.
+    """
+    unwrapped = [unwrap_functorch(x) if isinstance(x, Tensor) else x for x in arguments]
+    interpreter = _functorch.pop_dynamic_layer_stack()
+    try:
+        return function(*unwrapped)
+    finally:
+        _functorch.push_dynamic_layer_stack(interpreter)
+
+
+def get_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The mutable dict of a module's own buffers. Assigning an attribute would run registration hooks."""
+    return module._buffers
+
+
+@contextlib.contextmanager
+def _replace_attribute(owner: object, name: str, value: object) -> Iterator[None]:
+    original = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if original is None:
+            delattr(owner, name)  # The attribute was inherited.
+        else:
+            setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def hook_all_modules(hook: Callable[[torch.nn.Module, tuple], None]) -> Iterator[None]:
+    """Registers a global forward pre-hook, without the warning that a compiled module gives for one."""
+    module = torch.nn.modules.module
+    with (
+        module.register_module_forward_pre_hook(hook),
+        _replace_attribute(module, "_has_any_global_hook", bool),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def intercept_checkpoints(wrap: Callable[[Callable, bool], Callable]) -> Iterator[None]:
+    """Makes activation checkpoints recompute `wrap(function, is_reentrant)`. torch has no hook for them.
+
+    Without gradients a checkpoint then only calls its function. torch would pass the inputs to an autograd
+    function that has no forward-mode derivative.
+    """
+    from torch.utils import checkpoint
+
+    name = "_checkpoint_without_reentrant_generator"
+    name = f"{name}_impl" if hasattr(checkpoint, f"{name}_impl") else name
+    start_non_reentrant, run_reentrant = getattr(checkpoint, name), checkpoint.CheckpointFunction.apply
+
+    def start(function: Callable, /, *args: object, **kwargs: object) -> Iterator[None]:
+        function = wrap(function, False)
+        return start_non_reentrant(function, *args, **kwargs) if torch.is_grad_enabled() else iter([None])
+
+    def run(function: Callable, preserve_rng_state: bool, *args: object) -> object:
+        function = wrap(function, True)
+        return (
+            run_reentrant(function, preserve_rng_state, *args) if torch.is_grad_enabled() else function(*args)
+        )
+
+    with (
+        _replace_attribute(checkpoint, name, start),
+        _replace_attribute(checkpoint.CheckpointFunction, "apply", run),
+    ):
+        yield

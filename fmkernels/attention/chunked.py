@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -32,9 +32,14 @@ type ChunkIndex = tuple[slice, slice, slice]
 
 
 def compute_weights(
-    scaled_query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, first_query: int = 0
+    scaled_query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    first_query: int = 0,
+    softmax: Callable[[Tensor], Tensor] = lambda scores: scores.softmax(-1),
 ) -> Tensor:
-    """The softmax of the scores, and 0 in a fully masked row. `first_query` positions the causal mask."""
+    """Returns the softmax of the scores, or 0 in a fully masked row. `first_query` offsets a causal mask."""
     scores = scaled_query @ key.mT
     if is_causal:
         is_future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(
@@ -42,10 +47,10 @@ def compute_weights(
         )
         scores = scores.masked_fill(is_future, -math.inf)
     if mask is None:
-        return scores.softmax(-1)
+        return softmax(scores)
     scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     is_fully_masked = (scores == -math.inf).all(-1, keepdim=True)
-    return scores.masked_fill(is_fully_masked, 0).softmax(-1).masked_fill(is_fully_masked, 0)
+    return softmax(scores.masked_fill(is_fully_masked, 0)).masked_fill(is_fully_masked, 0)
 
 
 def _iterate_chunks(operands: AttentionOperands, output_shape: torch.Size) -> Iterator[ChunkIndex]:
@@ -71,7 +76,7 @@ def _select_heads(tensor: Tensor, index: ChunkIndex, head_count: int) -> Tensor:
 def _slice_operands(
     operands: AttentionOperands, index: ChunkIndex, head_count: int, is_causal: bool
 ) -> AttentionOperands:
-    """The parts of `operands` that one chunk reads, in the compute dtype."""
+    """Returns the parts of `operands` that one chunk reads, in the compute dtype."""
     queries, keys = index[2], slice(index[2].stop if is_causal else None)
     dtype = torch.promote_types(operands.query.dtype, torch.float32)
     chunks: list = []
@@ -107,7 +112,7 @@ def _compute_chunk(
 
 
 def compute_tangent(operands: AttentionOperands, output: Tensor, is_causal: bool, scale: float) -> Tensor:
-    """The tangent of attention's `output`, in memory linear in the lengths."""
+    """Computes the tangent of attention's `output`, in memory linear in the lengths."""
     tangent = torch.empty_like(output)
     with torch.autocast(output.device.type, enabled=False):
         for index in _iterate_chunks(operands, output.shape):
@@ -122,13 +127,13 @@ def compute_tangent_gradients(
     is_causal: bool,
     scale: float,
 ) -> list[Tensor | None]:
-    """The backward pass of `compute_tangent`, which recomputes one chunk at a time."""
+    """Runs the backward pass of `compute_tangent`, by recomputing one chunk at a time."""
     create_graph = torch.is_grad_enabled()
     dtype = torch.promote_types(grad_tangent.dtype, torch.float32)
     gradients: list[Tensor | None] = [None] * len(operands)
     positions = [position for position, is_needed in enumerate(needs_gradient) if is_needed]
     with torch.enable_grad(), torch.autocast(grad_tangent.device.type, enabled=False):
-        # Distinct views, so that a tensor that is passed twice gets each of its two gradients once.
+        # The views are distinct, so a tensor that is passed twice gets each of its two gradients once.
         leaves: list = [
             x.to(dtype).view_as(x) if is_needed and x is not None else x
             for x, is_needed in zip(operands, needs_gradient)

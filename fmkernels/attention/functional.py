@@ -1,7 +1,7 @@
 """`scaled_dot_product_attention` with a forward-mode derivative."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,52 +9,86 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fmkernels._torch_compat import TRACING_TENSOR_TYPES, get_transform_names, is_forward_ad_active
-from fmkernels.attention.chunked import compute_weights
-from fmkernels.attention.registered import attention_output, attention_tangent
+from fmkernels._torch_compat import (
+    PLAIN_TENSOR_TYPES,
+    TRACING_TENSOR_TYPES,
+    call_below_transform,
+    get_transform_names,
+    is_forward_ad_active,
+)
+from fmkernels.attention.registered import attention_output, compute_tangent
+from fmkernels.attention.unfused import attend_unfused, draw_dropout_mask
+from fmkernels.ops.operands import to_saveable
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, *TRACING_TENSOR_TYPES)
+_FUSED_TYPES = (*PLAIN_TENSOR_TYPES, *TRACING_TENSOR_TYPES, type(None))
 
 
-def _materialize_causal_bias(mask: Any, device: torch.device) -> Any:
-    """A `torch.nn.attention.bias.CausalBias`, which holds no values, as a boolean tensor."""
+def _materialize_causal_bias(mask: Any, device: torch.device) -> Tensor | None:
+    """Converts a `torch.nn.attention.bias.CausalBias`, which holds no values, to a boolean tensor."""
     if type(mask).__name__ != "CausalBias":  # Importing the class would import the compiler.
         return mask
     diagonal = mask.seq_len_kv - mask.seq_len_q if mask.variant.name == "LOWER_RIGHT" else 0
     return torch.ones(mask.seq_len_q, mask.seq_len_kv, dtype=torch.bool, device=device).tril(diagonal)
 
 
-def _cast_like_torch(tensors: list[Any], output: Tensor) -> list[Any]:
-    """Query, key, value and mask, or their tangents, in the dtypes that torch computed `output` from."""
+def _cast_like_torch(tensors: Sequence[Tensor | None], output: Tensor) -> list[Tensor | None]:
+    """Casts query, key, value and mask, or their tangents, as torch did to compute `output`."""
     *inputs, mask = tensors
+    dtype = output.dtype
     if mask is not None and mask.is_floating_point() and torch.is_autocast_enabled(output.device.type):
-        mask = mask.to(output.dtype)
-    return [*[x if x is None or x.dtype == output.dtype else x.to(output.dtype) for x in inputs], mask]
+        mask = mask.to(dtype)
+    return [*[x if x is None or x.dtype == dtype else x.to(dtype) for x in inputs], mask]
 
 
-def _to_four_dimensions(tensor: Any, output: Tensor) -> Any:
-    """`tensor` with the dimensions before the heads broadcast to those of `output`, and flattened."""
+def _to_four_dimensions(tensor: Tensor | None, output: Tensor) -> Tensor | None:
+    """Broadcasts the dimensions before the heads to those of `output`, and flattens them."""
     if tensor is None or tensor.ndim == output.ndim == 4:
         return tensor
     tensor = tensor[(None,) * (max(output.ndim, 4) - tensor.ndim)]
     return tensor.expand(*output.shape[:-3], -1, -1, -1).flatten(0, -4) if output.ndim > 4 else tensor
 
 
-def _compute_unfused(
-    inputs: list[Any], output: Tensor, dropout_p: float, is_causal: bool, scale: float
-) -> Tensor:
-    """Attention in ops that every transform can differentiate. It stores the scores."""
-    *tensors, mask = _cast_like_torch(inputs, output)
-    query, key, value = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors)
-    key, value = (
-        x.repeat_interleave(output.shape[-3] // x.shape[-3], -3)
-        if x.ndim > 2 and 1 < x.shape[-3] < output.shape[-3]
-        else x
-        for x in (key, value)
+def _check_lengths(key: Tensor, value: Tensor) -> None:
+    if key.shape[-2:-1] != value.shape[-2:-1]:  # Not all of torch's kernels check this.
+        raise RuntimeError(
+            f"key and value must have the same length; got shapes {list(key.shape)} and {list(value.shape)}"
+        )
+
+
+def _get_scale(query: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale)
+
+
+def _attend_fused(
+    attend: Callable[..., Tensor], options: dict, *tensors: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the output and its tangent. `tensors` are query, key, value, mask and their four tangents."""
+    primals, tangents = tensors[:4], tensors[4:]
+    _check_lengths(*primals[1:3])
+    output = attend(*primals, **options)
+    if all(x is None for x in tangents):
+        return output, None
+    if not (output.numel() and primals[2].numel()):
+        return output, torch.zeros_like(output)
+    operands = [*_cast_like_torch(primals, output), *_cast_like_torch(tangents, output), output.detach()]
+    operands = [_to_four_dimensions(x, output) for x in operands]
+    tangent = compute_tangent(*operands, bool(options["is_causal"]), _get_scale(primals[0], options["scale"]))
+    return output, tangent if output.ndim == 4 else tangent.reshape(output.shape)
+
+
+def _attend_unfused(inputs: list, dropout_p: float, options: dict, is_only_jvp: bool) -> Tensor:
+    primals = [x.detach() if isinstance(x, Tensor) else x for x in inputs]
+    _check_lengths(*primals[1:3])
+    output = F.scaled_dot_product_attention(
+        *primals, **options
+    )  # This validates the arguments as torch does.
+    dropout_mask = None
+    if dropout_p and output.is_cuda and is_only_jvp and output.numel() and primals[1].numel():
+        dropout_mask = draw_dropout_mask(*primals, dropout_p, options)
+    scale = _get_scale(primals[0], options["scale"])
+    return attend_unfused(
+        _cast_like_torch(inputs, output), output, dropout_p, dropout_mask, options["is_causal"], scale
     )
-    with torch.autocast(output.device.type, enabled=False):
-        weights = F.dropout(compute_weights(query * scale, key, mask, is_causal), dropout_p)
-        return (weights @ value).to(output.dtype)
 
 
 def scaled_dot_product_attention(
@@ -102,30 +136,29 @@ def scaled_dot_product_attention(
     ):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, **options)
 
+    attn_mask = to_saveable(attn_mask)
     inputs = [query, key, value, _materialize_causal_bias(attn_mask, query.device)]
     transform_names = get_transform_names()
-    is_fused = False
-    if transform_names in ((), ("Jvp",)):  # unpack_dual sees only the tangents of the innermost transform.
-        pairs: list[Any] = [forward_ad.unpack_dual(x) if isinstance(x, Tensor) else (x, None) for x in inputs]
-        primals, tangents = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        is_fused = dropout_p == 0 and all(x is None or type(x) in _PLAIN_TYPES for x in primals)
-        if all(x is None for x in tangents):
-            if is_fused and transform_names:
-                return attention_output(*primals, **options)
-            return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, **options)
+    if transform_names not in (
+        (),
+        ("Jvp",),
+    ):  # unpack_dual sees only the tangents of the innermost transform.
+        return _attend_unfused(inputs, dropout_p, options, False)
+    primals, tangents = zip(
+        *[forward_ad.unpack_dual(x) if isinstance(x, Tensor) else (x, None) for x in inputs]
+    )
+    is_fused = dropout_p == 0 and all(type(x) in _FUSED_TYPES for x in primals)
+    if all(x is None for x in tangents) and not (is_fused and transform_names):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, **options)
     if not is_fused:
-        primals = [x.detach() if isinstance(x, Tensor) else x for x in inputs]
+        return _attend_unfused(inputs, dropout_p, options, True)
 
-    if key.shape[-2:-1] != value.shape[-2:-1]:  # Not all of torch's kernels check this.
-        raise RuntimeError(
-            f"key and value must have the same length; got shapes {list(key.shape)} and {list(value.shape)}"
-        )
-    # This also validates the other arguments, so the unfused route raises the same errors.
-    attend: Callable = attention_output if is_fused and transform_names else F.scaled_dot_product_attention
-    output = attend(*primals, **options)
-    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale)
-    if not is_fused or 0 in (output.numel(), key.numel()):
-        return _compute_unfused(inputs, output, dropout_p, is_causal, scale)
-    operands = [*_cast_like_torch(primals, output), *_cast_like_torch(tangents, output), output.detach()]
-    tangent = attention_tangent(*[_to_four_dimensions(x, output) for x in operands], is_causal, scale)
-    return forward_ad.make_dual(output, tangent if output.ndim == 4 else tangent.reshape(output.shape))
+    # torch's function must run below torch.func.jvp, whose wrappers hide `requires_grad` from it.
+    arguments = options, *primals, *tangents
+    if not transform_names:
+        output, tangent = _attend_fused(F.scaled_dot_product_attention, *arguments)
+    elif torch.compiler.is_compiling():
+        output, tangent = _attend_fused(attention_output, *arguments)
+    else:
+        output, tangent = call_below_transform(_attend_fused, F.scaled_dot_product_attention, *arguments)
+    return output if tangent is None else forward_ad.make_dual(output, tangent)

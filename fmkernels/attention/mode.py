@@ -1,9 +1,8 @@
 """Redirects the attention calls of an unmodified model to `fm.scaled_dot_product_attention`."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
@@ -11,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from fmkernels.attention.functional import scaled_dot_product_attention
 
 
-def _rebind_globals(function: Any, **replacements: Any) -> Callable:
-    """A copy of `function` that sees other values for some global names."""
+def _rebind_globals(function: Callable, **replacements: Callable) -> Callable:
+    """Returns a copy of `function` that sees other values for some global names."""
     namespace = function.__globals__ | replacements
     del namespace["__name__"]  # torch.compile would look the names up in the module of that name.
     return types.FunctionType(function.__code__, namespace, argdefs=function.__defaults__)
@@ -26,14 +25,23 @@ _multi_head_attention_forward = _rebind_globals(
     has_torch_function=lambda tensors: False,
 )
 
+ATTENTION_REPLACEMENTS: dict[Callable, Callable] = {
+    F.scaled_dot_product_attention: scaled_dot_product_attention,
+    F.multi_head_attention_forward: _multi_head_attention_forward,
+}
 
-class _AttentionJVPMode(TorchFunctionMode):
-    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.scaled_dot_product_attention:
-            function = scaled_dot_product_attention
-        elif function is F.multi_head_attention_forward:
-            function = _multi_head_attention_forward
-        return function(*args, **(kwargs or {}))
+
+class ReplacementMode(TorchFunctionMode):
+    """A context in which each torch function that is a key of `replacements` runs as its value."""
+
+    def __init__(self, replacements: Mapping[Callable, Callable]) -> None:
+        super().__init__()
+        self.replacements = replacements
+
+    def __torch_function__(
+        self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        return self.replacements.get(function, function)(*args, **(kwargs or {}))
 
 
 def enable_attention_jvp() -> AbstractContextManager:
@@ -52,4 +60,4 @@ def enable_attention_jvp() -> AbstractContextManager:
     >>> tangent.shape
     torch.Size([1, 5, 8])
     """
-    return _AttentionJVPMode()
+    return ReplacementMode(ATTENTION_REPLACEMENTS)

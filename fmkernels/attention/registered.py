@@ -3,6 +3,7 @@
 The dispatcher unwraps torch.func's tensors for a registered op, and torch.compile can trace one.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch import Tensor
 from fmkernels._torch_compat import is_functorch_active
 from fmkernels.attention import chunked
 from fmkernels.attention.chunked import AttentionOperands
-from fmkernels.backends import should_use_triton
+from fmkernels.backends import get_forced_backend, should_use_triton
 from fmkernels.ops.library import register_op
+from fmkernels.ops.plan_cache import find_plan, store_plan
+from fmkernels.ops.tracing import is_addressable, needs_dispatcher
 
 # A larger head does not fit in the kernel's registers, and is computed in chunks.
 _MAX_KERNEL_HEAD_BYTES = 512
@@ -32,16 +35,40 @@ def _compute_output(keyset: Any, *arguments: Any) -> Tensor:
     )
 
 
-def _launch_tangent(*arguments: Any) -> Tensor:
-    operands, (output, is_causal, scale) = AttentionOperands(*arguments[:8]), arguments[8:]
+def _plan_tangent(*arguments: Any) -> Callable[..., Tensor]:
+    """Returns the function that computes the tangent for arguments with this signature."""
+    operands, (output, is_causal, _) = AttentionOperands(*arguments[:8]), arguments[8:]
     query, head_size = operands.query, max(operands.query.shape[3], operands.value.shape[3])
     is_too_large = head_size * query.itemsize > _MAX_KERNEL_HEAD_BYTES
     if not should_use_triton(query, f"a {query.dtype} head of size {head_size}" if is_too_large else None):
-        return chunked.compute_tangent(operands, output, is_causal, scale)
-    from fmkernels.backends.triton.attention import launch_attention_tangent
+        return lambda *arguments: chunked.compute_tangent(AttentionOperands(*arguments[:8]), *arguments[8:])
+    from fmkernels.backends.triton.attention import AttentionTangentKernel
 
-    with torch.cuda.device(output.get_device()):
-        return launch_attention_tangent(operands, output, is_causal, scale)
+    return AttentionTangentKernel([*operands, output], is_causal)
+
+
+def _get_plan_key(is_causal: bool) -> tuple:
+    return "attention_tangent", is_causal, get_forced_backend()
+
+
+def _launch_tangent(*arguments: Any) -> Tensor:
+    key, tensors = _get_plan_key(arguments[9]), arguments[:9]
+    plan = find_plan(key, tensors) or store_plan(key, tensors, _plan_tangent(*arguments))
+    return plan.launch(*arguments)
+
+
+def compute_tangent(*arguments: Any) -> Tensor:
+    """Calls `attention_tangent`. It bypasses the dispatcher if nothing has to record the call."""
+    tensors = arguments[:9]
+    if torch.compiler.is_compiling() or (
+        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    ):
+        return attention_tangent(*arguments)
+    if plan := find_plan(_get_plan_key(arguments[9]), tensors):
+        return plan.launch(*arguments)
+    if needs_dispatcher(*tensors) or not all(map(is_addressable, tensors)):
+        return attention_tangent(*arguments)
+    return _launch_tangent(*arguments)
 
 
 def _save_operands(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -66,13 +93,13 @@ attention_tangent = register_op(
     backward=_compute_gradients,
     setup_context=_save_operands,
 )
-"""The differentiable tangent of `output`. The tensors have four dimensions, as in `AttentionOperands`."""
+"""This op computes the differentiable tangent of `output`. The tensors are as in `AttentionOperands`."""
 
 attention_output = register_op(
     "attention_output(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, "
     "bool enable_gqa) -> Tensor",
     _compute_output,
-    dispatch_keys=["Autograd"],
+    dispatch_keys=["Autograd", "CompositeExplicitAutograd"],  # Inference mode skips the first.
     with_keyset=True,
 )
-"""torch's attention, for use inside torch.func.jvp."""
+"""This op is torch's attention, for a compiled torch.func.jvp."""

@@ -10,7 +10,7 @@ import sys
 
 import torch
 
-from fmkernels.backends.triton.attention import launch_attention_tangent
+from fmkernels.backends.triton.attention import AttentionTangentKernel
 from tests.helpers.machine_code import disassemble_kernel, inspect_kernel
 from tests.helpers.mock_gpu import install_mock_gpu_driver
 
@@ -30,7 +30,8 @@ def launch_case(case):
         mask = torch.empty(2, 1, 1, 256, dtype=torch.bool)
     elif mask_kind == "additive":  # The most shared memory: fp32 tiles of a mask and of its tangent.
         mask = d_mask = torch.empty(2, 2, 256, 256)
-    launch_attention_tangent((*tensors[:3], mask, *tensors[3:], d_mask), output, mask_kind == "causal", 0.1)
+    operands, is_causal = (*tensors[:3], mask, *tensors[3:], d_mask, output), mask_kind == "causal"
+    AttentionTangentKernel(operands, is_causal)(*operands, is_causal, 0.1)
 
 
 def main(target, *cases):

@@ -7,7 +7,8 @@ from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right
 
 import fmkernels as fm
-from tests.attention.comparison import attend_by_formula, compute_jvp, make_inputs
+from fmkernels.attention.unfused import draw_dropout_mask
+from tests.attention.comparison import assert_jvp_is_accurate, attend_by_formula, compute_jvp, make_inputs
 
 
 def assert_matches_formula(compute, atol=2e-5):
@@ -107,6 +108,61 @@ def test_dropout_applies_one_mask_to_output_and_tangent(attention_backend):
     assert abs(is_kept.float().mean() - 0.75) < 0.03
     expected = [x * is_kept / 0.75 for x in compute_jvp(attend_by_formula, inputs, tangents)]
     torch.testing.assert_close([output, tangent], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_dropout_mask_is_that_of_torch(attention_backend, dtype, is_causal):
+    """On a GPU, the mask of a fused kernel differs from that of F.dropout."""
+    inputs, tangents = make_inputs((2, 2, 40, 16), dtype=dtype)
+    results = []
+    for attend in (F.scaled_dot_product_attention, fm.scaled_dot_product_attention):
+        torch.manual_seed(1)
+        with forward_ad.dual_level():
+            value = inputs["value"]
+            value = (
+                value
+                if attend is F.scaled_dot_product_attention
+                else forward_ad.make_dual(value, tangents["value"])
+            )
+            output = attend(inputs["query"], inputs["key"], value, None, 0.5, is_causal)
+        results.append((output, torch.rand(4)))
+    tolerance = 2e-2 if dtype == torch.bfloat16 else 1e-4
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+def test_dropout_mask_is_recovered_in_blocks():
+    query, key, value = make_inputs((2, 2, 9, 8), (2, 2, 20, 8))[0].values()
+    torch.manual_seed(1)
+    expected = F.dropout(torch.ones(2, 2, 9, 20), 0.5) != 0, torch.rand(4)
+    torch.manual_seed(1)
+    actual = draw_dropout_mask(query, key, value, None, 0.5, {}), torch.rand(4)
+    torch.testing.assert_close(actual, expected)
+
+
+def test_backward_through_tangent_with_dropout():
+    def compute_tangent(x, direction):
+        torch.manual_seed(1)
+        with forward_ad.dual_level():
+            x = forward_ad.make_dual(x, direction)
+            return forward_ad.unpack_dual(fm.scaled_dot_product_attention(x, x, x, dropout_p=0.3)).tangent
+
+    arguments = [torch.randn(1, 1, 3, 2, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    assert torch.autograd.gradcheck(compute_tangent, arguments)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="torch.func.jvp gives zeros under inference_mode")
+def test_inference_mode(attention_backend):
+    inputs, tangents = make_inputs((1, 2, 9, 8))
+    with torch.inference_mode():
+        copies = [{name: x.clone() for name, x in tensors.items()} for tensors in (inputs, tangents)]
+        actual = compute_jvp(fm.scaled_dot_product_attention, *copies)
+    torch.testing.assert_close(actual, compute_jvp(attend_by_formula, inputs, tangents))
+
+
+def test_repeated_signature_uses_new_values_and_scale(attention_backend):
+    for scale in (None, 0.1, 2.0):
+        assert_jvp_is_accurate(*make_inputs((1, 2, 9, 8)), scale=scale)
 
 
 def test_causal_bias_object(attention_backend):

@@ -15,13 +15,13 @@ from fmkernels.attention import functional
 @pytest.fixture
 def tangent_calls(monkeypatch):
     """Records each call of the fused tangent op."""
-    calls, attention_tangent = [], functional.attention_tangent
+    calls, attention_tangent = [], functional.compute_tangent
 
     def record_call(*arguments):
         calls.append(arguments)
         return attention_tangent(*arguments)
 
-    monkeypatch.setattr(functional, "attention_tangent", record_call)
+    monkeypatch.setattr(functional, "compute_tangent", record_call)
     return calls
 
 

@@ -72,8 +72,15 @@ sample = functools.partial(fm.sample, steps=3)
 LOSSES = {
     "FlowMatching.compute_loss": lambda m, x: fm.FlowMatching().compute_loss(m, x.data, noise=x.noise, t=x.t),
     "mean_flow_loss": lambda m, x: fm.mean_flow_loss(m, x.noise, x.data, x.r, x.t),
-    "mean_flow_loss, separate": lambda m, x: fm.mean_flow_loss(
-        m, x.noise, x.data, x.r, x.t, separate_jvp=True
+    "MeanFlow.compute_loss": lambda m, x: fm.MeanFlow().compute_loss(m, x.data, generator=x.generator),
+    "MeanFlow.compute_loss, guided": lambda m, x: fm.MeanFlow(
+        equal_probability=0.6, guidance=1.0, mixing=0.5, improved=True
+    ).compute_loss(
+        m,
+        x.data,
+        model_kwargs={"condition": x.r[:, None, None]},
+        uncond_kwargs={"condition": 1.0},
+        generator=x.generator,
     ),
     "discrete.generalized_kl_loss": lambda m, x: fm.discrete.generalized_kl_loss(
         x.data, x.tokens, x.tokens.flip(0), x.t, head=m
@@ -92,6 +99,7 @@ SOLVERS = {
     "log_likelihood": lambda m, x: fm.log_likelihood(m, x.data, steps=2, probes=2, generator=x.generator),
     "divergence": lambda m, x: fm.divergence(m, x.data, x.t, exact=True),
     "mean_flow_sample": lambda m, x: fm.mean_flow_sample(m, x.noise, steps=2),
+    "MeanFlow.sample": lambda m, x: fm.MeanFlow().sample(m, x.noise, 2, **GUIDED),
     "discrete.sample": lambda m, x: fm.discrete.sample(m, x.tokens, steps=3, generator=x.generator, **GUIDED),
     "discrete.sample, ordered": lambda m, x: fm.discrete.sample(
         m, x.tokens, steps=2, mask_token=0, order="margin", block_size=2, generator=x.generator, **GUIDED

@@ -41,8 +41,6 @@ def checks_process():
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_on_two_processes(checks_process, name):
-    if name.startswith("mean_flow_loss") and name.endswith("FSDP2"):
-        pytest.xfail("does not use ModelCall yet")
     assert len(re.findall(f"^{re.escape(name)} passed", checks_process.stdout, re.M)) == 2, (
         checks_process.stderr
     )

@@ -70,6 +70,9 @@ CASES = {
     "FlowMatching": lambda w, x: fm.FlowMatching().compute_loss(
         lambda x_t, t: w * x_t * t[:, None], x.data, noise=x.noise, t=x.t, mask=x.mask
     ),
+    "MeanFlow": lambda w, x: fm.MeanFlow().compute_loss(
+        lambda x_t, r, t: w[0] * x_t, x.data, mask=x.mask, weight=x.weight, generator=torch.Generator()
+    ),
     "mean_flow_loss": lambda w, x: fm.mean_flow_loss(
         lambda x_t, r, t: w * x_t * t[:, None], x.noise, x.data, torch.ones(4), x.t
     ),
@@ -78,9 +81,7 @@ CASES = {
 
 @pytest.mark.parametrize("route", ["kernel", "reference", "dispatcher"])
 @pytest.mark.parametrize("name", CASES)
-def test_gradient_equals_that_for_normal_tensors(name, route, request):
-    if name in ("attention", "mean_flow_loss"):
-        request.applymarker(pytest.mark.xfail(reason="does not call to_saveable yet"))
+def test_gradient_equals_that_for_normal_tensors(name, route):
     w, normal = torch.randn(4, 3, requires_grad=True), make_inputs()
     with torch.inference_mode():
         inference = {key: tensor.clone() for key, tensor in normal.items()}

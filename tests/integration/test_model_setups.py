@@ -108,9 +108,7 @@ EXPECTED_ERRORS = {
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize(("setup_name", "name"), [*itertools.product(SETUPS, FUNCTIONS)])
-def test_result_equals_that_of_the_plain_network(setup_name, name, request):
-    if name.startswith("mean_flow"):
-        request.applymarker(pytest.mark.xfail(reason="does not use ModelCall yet"))
+def test_result_equals_that_of_the_plain_network(setup_name, name):
     if name == "MixtureDiscreteEulerSolver.sample" and setup_name.startswith("returns"):
         pytest.skip("the case itself takes the softmax of the output")
     setup, inputs = SETUPS[setup_name], make_inputs()
@@ -127,7 +125,8 @@ def test_result_equals_that_of_the_plain_network(setup_name, name, request):
     )
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+# The calls of guidance draw their own masks, or the target would be correlated with the prediction.
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "MeanFlow.compute_loss, guided"])
 def test_model_that_draws_random_numbers(name):
     """The calls of a loss share one dropout mask, and each call of a solver draws its own."""
     masks = []

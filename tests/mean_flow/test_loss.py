@@ -1,4 +1,4 @@
-"""The MeanFlow loss, its pairs of times and its sampler."""
+"""The MeanFlow loss and its pairs of times."""
 
 import copy
 
@@ -11,22 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fmkernels as fm
+from tests.mean_flow.models import Linear, Transformer
 
 FORWARD, REVERSED = fm.LinearPath(), fm.LinearPath().reversed()
-
-
-class Transformer(nn.Module):
-    def __init__(self, dropout=0.0):
-        super().__init__()
-        self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout, "gelu", batch_first=True)
-
-    def forward(self, x, r, t, shift=0.0):
-        return self.layer(x * t.cos()[:, None, None].to(x.dtype) + (r * t)[:, None, None].to(x.dtype) + shift)
-
-
-class Linear(nn.Linear):
-    def forward(self, x, r, t):
-        return super().forward(x * t[:, None, None]).sin() * r[:, None, None]
 
 
 def make_batch(path=FORWARD):
@@ -103,6 +90,72 @@ def test_matches_float64_reference(fast_backend, path, weighting, reduction, sep
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5, check_dtype=False)
 
 
+@settings(max_examples=30)
+@given(data=st.data())
+def test_random_options_match_float64_reference(fast_backend, data):
+    def choose(*values):
+        return data.draw(st.sampled_from(values))
+
+    torch.manual_seed(0)
+    layer, batch = Linear(8, 8), make_batch()
+    mask = choose(
+        None, False, torch.tensor([True, False, True]), torch.rand(3, 5) < 0.6, torch.rand(1, 1, 8) < 0.6
+    )
+    options = {
+        "velocity": choose(None, torch.randn(3, 5, 8)),
+        "jvp_direction": choose(None, torch.randn(3, 5, 8)),
+        "weighting": choose(None, "adaptive", "adaptive_mean"),
+        "weight": choose(None, 2.0, torch.rand(3), torch.rand(3, 5)),
+        "mask": mask,
+        "separate_jvp": choose(None, False),
+        **choose({}, {"reduction": "sample"}, {"denominator": 7}, {"denominator": torch.tensor(7.0)}),
+    }
+
+    def compute_results(ops, layer, batch):
+        result = ops.mean_flow_loss(
+            lambda *x: (layer(*x), 2 * layer(*x)), *batch, **options, return_details=True
+        )
+        return result, torch.autograd.grad(result.loss.sum() + result.extras[0].mean(), layer.weight)
+
+    actual = compute_results(fm, layer, batch)
+    with fm.use_backend("reference"):
+        expected = compute_results(fm.reference, copy.deepcopy(layer).double(), [x.double() for x in batch])
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"velocity": 3.0}, (0.25 - 3 - 0.5 * 1) ** 2),
+        ({"jvp_direction": 3.0}, (0.25 - 1 - 0.5 * 1) ** 2),
+        ({"velocity": 3.0, "jvp_direction": 1.0}, (0.25 - 3) ** 2),
+    ],
+    ids=str,
+)
+def test_worked_value_with_other_velocities(options, expected):
+    """For u = x (r - t) at x = 0.5, du/dt along the direction d is 0.5 d - 0.5."""
+    options = {name: torch.full((1, 1), value) for name, value in options.items()}
+    batch = torch.zeros(1, 1), torch.ones(1, 1), 1.0, 0.5
+    assert fm.mean_flow_loss(lambda x, r, t: x * (r - t), *batch, weighting=None, **options) == expected
+
+
+def test_masked_nan_reaches_no_gradient(fast_backend):
+    model, (noise, data, r, t), mask = Transformer(), make_batch(), torch.rand(3, 5) < 0.6
+    results = []
+    for padding in (torch.nan, 0.0):
+        padded = data.where(mask[..., None], padding)
+        options = {"mask": mask, "velocity": padded, "jvp_direction": padded}
+        results.append(compute_loss_and_gradients(fm.mean_flow_loss, model, noise, padded, r, t, **options))
+    torch.testing.assert_close(*results)
+
+
+def test_overflowing_tangent_is_ignored_for_equal_times(backend):
+    def model(x, r, t):
+        return x.half() + ((t.half() - 0.5) * 1000 * 1000)[:, None]
+
+    assert fm.mean_flow_loss(model, torch.zeros(1, 2), torch.ones(1, 2), 0.5, 0.5, weighting=None) == 0.25
+
+
 @pytest.mark.parametrize("use_autocast", [False, True])
 def test_bf16_model(fast_backend, use_autocast):
     model, batch = Transformer(), make_batch()
@@ -117,8 +170,12 @@ def test_bf16_model(fast_backend, use_autocast):
 
 def test_equal_times_give_flow_matching_loss():
     model, (noise, data, _, t) = Transformer(), make_batch()
-    expected = fm.flow_matching_loss(model(fm.interpolate(noise, data, t), t, t), noise, data, t)
-    torch.testing.assert_close(fm.mean_flow_loss(model, noise, data, t, t, weighting=None), expected)
+    pred = model(fm.interpolate(noise, data, t), t, t)
+    for options in ({}, {"mask": torch.rand(3, 5) < 0.6, "weight": torch.rand(3)}, {"denominator": 7}):
+        expected = fm.flow_matching_loss(pred, noise, data, t, **options)
+        torch.testing.assert_close(
+            fm.mean_flow_loss(model, noise, data, t, t, weighting=None, **options), expected
+        )
 
 
 def test_separate_jvp_repeats_dropout_masks(fast_backend):
@@ -130,13 +187,14 @@ def test_separate_jvp_repeats_dropout_masks(fast_backend):
     torch.testing.assert_close(*losses)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="checkpoint rejects dual tensors in torch 2.11")
-def test_separate_jvp_supports_checkpointing():
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointed_model(use_reentrant):
     model, batch = Transformer(), make_batch()
     loss = fm.mean_flow_loss(
-        lambda *inputs: checkpoint(model, *inputs, use_reentrant=False), *batch, separate_jvp=True
+        lambda x, r, t: checkpoint(model, x.requires_grad_(), r, t, use_reentrant=use_reentrant), *batch
     )
-    actual = loss, torch.autograd.grad(loss, list(model.parameters()))
+    loss.backward()
+    actual = loss, [parameter.grad for parameter in model.parameters()]
     torch.testing.assert_close(actual, compute_loss_and_gradients(fm.mean_flow_loss, model, *batch))
 
 
@@ -159,10 +217,10 @@ def test_compiled_submodule_runs_eagerly_in_jvp():
     graphs, model, batch = [], Linear(8, 8), make_batch()
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
     torch.testing.assert_close(
-        fm.mean_flow_loss(compiled, *batch), fm.reference.mean_flow_loss(model, *batch)
+        fm.mean_flow_loss(compiled, *batch, separate_jvp=False), fm.reference.mean_flow_loss(model, *batch)
     )
     assert not graphs
-    fm.mean_flow_loss(compiled, *batch, separate_jvp=True)
+    fm.mean_flow_loss(compiled, *batch)
     assert len(graphs) == 1
 
 
@@ -199,7 +257,7 @@ def test_misordered_times_are_rejected_before_the_model_runs(path):
 
 @pytest.mark.parametrize("path", [FORWARD, REVERSED], ids=str)
 def test_misordered_times_give_nan_where_they_cannot_be_read(backend, monkeypatch, path):
-    monkeypatch.setattr("fmkernels.mean_flow.loss.can_read_values", lambda *_: False)
+    monkeypatch.setattr("fmkernels.mean_flow.times.can_read_values", lambda *_: False)
     noise, data, r, t = make_batch(path)
     r[1], t[1] = t[1].item(), r[1].item()
     losses = fm.mean_flow_loss(Linear(8, 8), noise, data, r, t, path=path, reduction="sample")
@@ -217,7 +275,12 @@ INVALID_ARGUMENTS = [
     (lambda: {"reduction": "none"}, ValueError, "reduction must be one of"),
     (lambda: {"model_kwargs": [1]}, TypeError, "model_kwargs must be a dict"),
     (lambda: {"model": None}, TypeError, "model must be callable"),
-    (lambda: {"model": lambda x, r, t: (x,)}, TypeError, "model_output must be"),
+    (lambda: {"model": lambda x, r, t: (x, x)}, TypeError, "model_output must be .* return_details"),
+    (lambda: {"velocity": torch.ones(3, 5)}, ValueError, "velocity has shape"),
+    (lambda: {"jvp_direction": 1.0}, TypeError, "jvp_direction must be"),
+    (lambda: {"mask": torch.ones(3)}, TypeError, "mask must be boolean"),
+    (lambda: {"weight": torch.ones(5)}, ValueError, "weight has shape"),
+    (lambda: {"denominator": -1}, ValueError, "denominator must not be negative"),
     (lambda: {"model": lambda x, r, t: x[:, 0]}, ValueError, "model_output has shape"),
     (lambda: {"model": lambda x, r, t: x.detach()}, ValueError, "has no tangent"),
 ]
@@ -253,25 +316,3 @@ def test_time_pair_options():
     assert (torch.stack(first).logit() + 2).abs().max() < 0.1
     with pytest.raises(ValueError, match="equal_probability must be at most 1"):
         fm.sample_time_pair(9, equal_probability=75)
-
-
-def test_sampler_matches_reference(fast_backend):
-    model, noise = Transformer().bfloat16(), torch.randn(3, 5, 8).bfloat16()
-    options = {"times": [1.0, 0.25, 0.0], "path": REVERSED, "model_kwargs": {"shift": 0.3}}
-    samples = fm.mean_flow_sample(model, noise, **options)
-    torch.testing.assert_close(samples, fm.reference.mean_flow_sample(model, noise, **options))
-    assert samples.dtype == torch.float32 and not samples.requires_grad
-    assert fm.mean_flow_sample(model, noise, differentiable=True).requires_grad
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"steps": 0}, "steps must be at least 1"),
-        ({"steps": 1, "times": [0.0, 1.0]}, "mutually exclusive"),
-        ({"times": [1.0, 0.0]}, "times must increase"),
-    ],
-)
-def test_invalid_sampler_arguments(options, message):
-    with pytest.raises(ValueError, match=message):
-        fm.mean_flow_sample(Linear(8, 8), torch.randn(3, 5, 8), **options)

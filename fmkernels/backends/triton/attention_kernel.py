@@ -20,7 +20,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 def _offset_head(
     pointer: tl.tensor, strides: tl.tuple, batch: tl.tensor, head: tl.tensor, ALIGNMENT: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """(the head's address, its row stride). Rounding the strides proves their alignment to the compiler."""
+    """Returns the head's address and row stride. Rounding proves the strides' alignment to the compiler."""
     offset = batch * (strides[0] // ALIGNMENT * ALIGNMENT) + head * (strides[1] // ALIGNMENT * ALIGNMENT)
     return pointer + offset, strides[2] // ALIGNMENT * ALIGNMENT
 
@@ -30,7 +30,7 @@ def _get_tile_addresses(
     matrix: tl.tuple, first_row: tl.tensor, row_count: tl.tensor, ROW_BLOCK: tl.constexpr,
     HEAD_SIZE: tl.constexpr, WIDTHS: tl.constexpr, PART: tl.constexpr, CHECK_ROWS: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """(addresses, validity) of ROW_BLOCK rows, in the columns of one part of the head."""
+    """Returns the addresses and validity of ROW_BLOCK rows, in the columns of one part of the head."""
     rows = tl.arange(0, ROW_BLOCK)[:, None]
     columns = PART * WIDTHS[0] + tl.arange(0, WIDTHS[PART])[None, :]
     is_valid = columns < HEAD_SIZE
@@ -44,7 +44,7 @@ def _load_tiles(
     matrix: tl.tuple, first_row: tl.tensor, row_count: tl.tensor, ROW_BLOCK: tl.constexpr,
     HEAD_SIZE: tl.constexpr, WIDTHS: tl.constexpr, CHECK_ROWS: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """A tuple with a zero-padded tile for each part of the head."""
+    """Returns a tuple with a zero-padded tile for each part of the head."""
     tiles = ()
     for part in tl.static_range(len(WIDTHS)):
         addresses, is_valid = _get_tile_addresses(
@@ -73,7 +73,7 @@ def _load_mask_tile(
 def _add_row_products(
     total: tl.tensor, left_tiles: tl.tuple, right_tiles: tl.tuple, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """total + left right^T."""
+    """Returns total + left right^T."""
     for part in tl.static_range(len(left_tiles)):
         total = tl.dot(left_tiles[part], right_tiles[part].T, total, input_precision=PRECISION)
     return total
@@ -83,7 +83,7 @@ def _add_row_products(
 def _add_weighted_rows(
     totals: tl.tuple, weights: tl.tensor, tiles: tl.tuple, PRECISION: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """totals + weights tiles, for each part of the head."""
+    """Returns totals + weights tiles, for each part of the head."""
     results = ()
     for part in tl.static_range(len(tiles)):
         results += (tl.dot(weights.to(tiles[0].dtype), tiles[part], totals[part], input_precision=PRECISION),)
@@ -92,7 +92,7 @@ def _add_weighted_rows(
 
 @triton.jit
 def _wait_for_products(totals: tl.tuple) -> tuple:
-    """An identity that emits no instruction, but ends the asynchronous products within their iteration.
+    """This identity emits no instruction, but ends the asynchronous products within their iteration.
 
     If one stays in flight across iterations, the ptxas of Triton 3.6 serializes every wgmma of the kernel.
     """
@@ -106,18 +106,18 @@ def _wait_for_products(totals: tl.tuple) -> tuple:
 def attention_tangent_kernel(
     query_ptr: tl.tensor, key_ptr: tl.tensor, value_ptr: tl.tensor, mask_ptr: tl.tensor,
     d_query_ptr: tl.tensor, d_key_ptr: tl.tensor, d_value_ptr: tl.tensor, d_mask_ptr: tl.tensor,
-    output_ptr: tl.tensor, d_output_ptr: tl.tensor, query_strides: tl.tuple, key_strides: tl.tuple,
-    value_strides: tl.tuple, mask_strides: tl.tuple, d_query_strides: tl.tuple, d_key_strides: tl.tuple,
-    d_value_strides: tl.tuple, d_mask_strides: tl.tuple, output_strides: tl.tuple,
+    output_ptr: tl.tensor, d_output_ptr: tl.tensor, scale: tl.tensor, query_strides: tl.tuple,
+    key_strides: tl.tuple, value_strides: tl.tuple, mask_strides: tl.tuple, d_query_strides: tl.tuple,
+    d_key_strides: tl.tuple, d_value_strides: tl.tuple, d_mask_strides: tl.tuple, output_strides: tl.tuple,
     d_output_strides: tl.tuple, head_count: tl.tensor, key_group_size: tl.tensor,
-    value_group_size: tl.tensor, query_length: tl.tensor, key_length: tl.tensor, scale: tl.tensor,
+    value_group_size: tl.tensor, query_length: tl.tensor, key_length: tl.tensor,
     KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, KEY_WIDTHS: tl.constexpr, VALUE_WIDTHS: tl.constexpr,
     IS_CAUSAL: tl.constexpr, MASK_ROWS: tl.constexpr, ALIGNMENT: tl.constexpr, PRECISION: tl.constexpr,
     IS_HOPPER: tl.constexpr, QUERY_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A `d_` prefix marks a tangent. The pointer of an absent mask or tangent is None."""
+    """A `d_` prefix marks a tangent. An absent mask or tangent has the strides None, and any pointer."""
     query_block_count = (query_length + QUERY_BLOCK - 1) // QUERY_BLOCK
-    # In reverse, so that with a causal mask the longest programs start first.
+    # The order is reversed, so that with a causal mask the longest programs start first.
     first_query = (query_block_count - 1 - tl.program_id(0) % query_block_count) * QUERY_BLOCK
     head_index = tl.program_id(0) // query_block_count
     batch, head = (head_index // head_count).to(tl.int64), head_index % head_count
@@ -128,12 +128,12 @@ def attention_tangent_kernel(
     key = _offset_head(key_ptr, key_strides, batch, key_head, ALIGNMENT)
     value = _offset_head(value_ptr, value_strides, batch, value_head, ALIGNMENT)
     q = _load_tiles(query, first_query, query_length, QUERY_BLOCK, KEY_SIZE, KEY_WIDTHS, True)
-    if d_query_ptr is not None:
+    if d_query_strides is not None:
         d_query = _offset_head(d_query_ptr, d_query_strides, batch, head, ALIGNMENT)
         dq = _load_tiles(d_query, first_query, query_length, QUERY_BLOCK, KEY_SIZE, KEY_WIDTHS, True)
-    if d_key_ptr is not None:
+    if d_key_strides is not None:
         d_key = _offset_head(d_key_ptr, d_key_strides, batch, key_head, ALIGNMENT)
-    if d_value_ptr is not None:
+    if d_value_strides is not None:
         d_value = _offset_head(d_value_ptr, d_value_strides, batch, value_head, ALIGNMENT)
 
     row_max = tl.full((QUERY_BLOCK,), -float("inf"), tl.float32)
@@ -160,13 +160,13 @@ def attention_tangent_kernel(
             k = _load_tiles(key, first_key, key_length, KEY_BLOCK, KEY_SIZE, KEY_WIDTHS, is_boundary)
             zeros = tl.zeros((QUERY_BLOCK, KEY_BLOCK), tl.float32)
             scores, d_scores = _add_row_products(zeros, q, k, PRECISION), zeros
-            if d_query_ptr is not None:
+            if d_query_strides is not None:
                 d_scores = _add_row_products(d_scores, dq, k, PRECISION)
-            if d_key_ptr is not None:
+            if d_key_strides is not None:
                 dk = _load_tiles(d_key, first_key, key_length, KEY_BLOCK, KEY_SIZE, KEY_WIDTHS, is_boundary)
                 d_scores = _add_row_products(d_scores, q, dk, PRECISION)
             d_scores = d_scores * scale - center[:, None]
-            if d_mask_ptr is not None:
+            if d_mask_strides is not None:
                 d_scores += _load_mask_tile(
                     d_mask_ptr, d_mask_strides, batch, head, first_query, first_key, lengths, MASK_ROWS,
                     KEY_BLOCK,
@@ -174,7 +174,7 @@ def attention_tangent_kernel(
 
             # Scores are in base 2, except with an additive mask: finfo.min times LOG2_E would overflow.
             to_base_2 = 1.0
-            if mask_ptr is None:
+            if mask_strides is None:
                 scores *= scale * LOG2_E
             else:
                 mask = _load_mask_tile(
@@ -207,7 +207,7 @@ def attention_tangent_kernel(
             rescaled = ()
             for part in tl.static_range(len(VALUE_WIDTHS)):
                 rescaled += (totals[part] * rescale[:, None],)
-            if d_value_ptr is not None:
+            if d_value_strides is not None:
                 dv = _load_tiles(
                     d_value, first_key, key_length, KEY_BLOCK, VALUE_SIZE, VALUE_WIDTHS, is_boundary
                 )

@@ -42,9 +42,9 @@ class Launcher:
         # Each entry holds its CompiledKernel, whose destructor unloads the function.
         self.compiled_by_alignment: dict[object, tuple[CompiledKernel, Callable, Callable[[], int]]] = {}
 
-    def precompile(self, arguments: Sequence[object]) -> None:
+    def precompile(self, arguments: Sequence[object]) -> CompiledKernel:
         """Compiles without launching. `arguments` has a dtype in place of each aligned tensor."""
-        self.kernel.warmup(*arguments, *self.constants, grid=(self.program_count,), **self.options)
+        return self.kernel.warmup(*arguments, *self.constants, grid=(self.program_count,), **self.options)
 
     def launch(self, tensors: Sequence[Tensor], scalars: Sequence[float] = ()) -> None:
         addresses = [*map(get_address, tensors)]
