@@ -15,8 +15,24 @@ INLINE F32 copy_sign(F32 magnitude, F32 sign) { return F32(U32(abs(magnitude)) |
 
 // Rounds to the nearest integer, and a tie to the even one.
 INLINE F32 round(F32 x) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_roundscale_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(__AVX2__)
+    return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
     F32 shift = copy_sign(splat(0x1p23f), x);
     return abs(x) < 0x1p23f ? (x + shift) - shift : x;
+#endif
+}
+
+INLINE bool is_any_lane_set(I32 condition) {
+#if defined(__AVX512F__)
+    return _mm512_movepi32_mask(__m512i(condition));
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps(F32(condition));
+#else
+    return U64(condition)[0] | U64(condition)[1];
+#endif
 }
 
 // The coefficients are in order of increasing degree.
@@ -31,12 +47,10 @@ INLINE F32 evaluate_polynomial(F32 x, float first, Coefficients... rest) {
 // Replaces the lanes of `result` that `condition` selects with compute_lane(index), which is rarely needed.
 template <class Function>
 INLINE F32 recompute_lanes(F32 result, I32 condition, Function compute_lane) {
-    uint64_t any = 0;
-    for (int i = 0; i < kLanes / 2; ++i) any |= U64(condition)[i];
-    if (__builtin_expect(any != 0, 0))
-        for (int i = 0; i < kLanes; ++i)
-            if (condition[i]) result[i] = compute_lane(i);
-    return result;
+    if (__builtin_expect(!is_any_lane_set(condition), 1)) return result;
+    float lanes[kLanes];
+    for (int i = 0; i < kLanes; ++i) lanes[i] = condition[i] ? compute_lane(i) : result[i];
+    return load<F32>(lanes);
 }
 
 // sin(x + QuarterTurns pi / 2), which is the cosine if QuarterTurns is 1.

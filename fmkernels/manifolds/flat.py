@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fmkernels.formula import Expr, coefficient, detach, less, remainder, round_to_integer, where
+from fmkernels.formula import Expr, coefficient, detach, less, remainder, round_to_integer
 from fmkernels.manifolds.base import Manifold
 from fmkernels.manifolds.geometry import Geometry
 from fmkernels.manifolds.vectors import Vector
@@ -41,7 +41,7 @@ class TorusGeometry(EuclideanGeometry):
     def prepare_rounding(self, x: Vector, dtype: torch.dtype) -> Vector:
         """A coordinate that could round up to the period becomes 0, and keeps its gradient."""
         limit = _PERIOD * (1 / (1 + torch.finfo(dtype).eps / 2))
-        return x - x.apply(lambda coordinate: where(1 - less(coordinate, limit), detach(coordinate)))
+        return x.apply(lambda coordinate: coordinate + (less(coordinate, limit) - 1) * detach(coordinate))
 
     def to_uniform_point(self, random: Vector) -> Vector:
         return random * _PERIOD

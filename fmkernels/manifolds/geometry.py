@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fmkernels.formula import Expr, detach, field, less, minimum, sqrt
+from fmkernels.formula import Expr, detach, field, less, maximum, minimum, sqrt
 from fmkernels.formula.expression import to_expr
 from fmkernels.manifolds.vectors import RowVector, Vector
 from fmkernels.ops.scalars import is_zero, nan_where
@@ -18,8 +18,8 @@ MAX_COMPONENT_COUNT = 8
 ROWS = -1
 """The `size` of a geometry whose vectors are rows."""
 
-COLUMN = "column"
-"""The name of the field that holds the index of each element within its row."""
+AXIS_NAMES = ("axis_0", "axis_1")
+"""The names of the fields whose rows are the first two coordinate axes."""
 
 ONE = to_expr(1)
 
@@ -95,10 +95,10 @@ class Geometry:
 
     # The remaining methods are shared by the subclasses.
 
-    def make_axis(self, index: Expr | float) -> Vector:
+    def make_axis(self, index: int) -> Vector:
         """Returns the unit vector of the coordinate axis `index`, which is 0 or 1."""
         if self.size == ROWS:
-            return RowVector([less(abs(field(COLUMN) - index), 0.5)])
+            return RowVector([field(AXIS_NAMES[index])])
         return Vector([1 - index, index, *[0.0] * (self.size - 2)])
 
     def compute_smooth_norm(self, squared_norm: Expr) -> Expr:
@@ -109,13 +109,13 @@ class Geometry:
         return sqrt(squared_norm + (1e-48 if self.limits.bits == 64 else 1e-24))
 
     def compute_magnitude(self, x: Vector) -> Expr:
-        """Returns a finite, detached estimate of the norm of `x`, which has no squares to overflow."""
-        return minimum(x.apply(detach).apply(abs).sum(), self.limits.max)
+        """Returns a detached estimate of the norm of `x`, with no squares and a normal reciprocal."""
+        return minimum(x.apply(detach).apply(abs).sum(), self.limits.max / 8)
 
     def scale_to_unit_magnitude(self, x: Vector) -> Vector:
         """Returns a multiple of `x` whose squares neither overflow nor underflow. A zero vector gives NaN."""
         magnitude = self.compute_magnitude(x)
-        return x / (magnitude + nan_where(is_zero(magnitude)))
+        return x * (1 / maximum(magnitude, self.limits.tiny) + nan_where(is_zero(magnitude)))
 
 
 class UnitVectorGeometry(Geometry):
@@ -123,13 +123,13 @@ class UnitVectorGeometry(Geometry):
 
     def project(self, x: Vector) -> Vector:
         x = self.scale_to_unit_magnitude(x)
-        return x / sqrt(x.dot(x))
+        return x * (1 / sqrt(x.dot(x)))
 
     def is_invalid(self, x: Vector) -> Expr:
         return is_off_unit_norm(x)
 
     def make_placeholder(self) -> Vector:
-        return self.make_axis(0.0)
+        return self.make_axis(0)
 
 
 def is_off_unit_norm(x: Vector) -> Expr:

@@ -9,7 +9,7 @@ from fmkernels import backends
 from fmkernels.formula import formula
 from fmkernels.formula.rows import get_result_name
 from fmkernels.manifolds.builder import GeometrySpec, PointProgram, ProgramBuilder
-from fmkernels.manifolds.geometry import COLUMN, ROWS
+from fmkernels.manifolds.geometry import AXIS_NAMES, ROWS
 from fmkernels.ops import run, validation
 from fmkernels.ops.operands import align_left
 from fmkernels.ops.results import Operands
@@ -41,9 +41,9 @@ def _run_row_passes(spec: GeometrySpec, program: PointProgram, operands: Operand
     name = program.field_names[0]
     values, shape = _to_rows(spec, program, operands), operands[name].shape
     for row_pass in program.passes:
-        if COLUMN in row_pass.input_names and COLUMN not in values:
-            like = values[name]
-            values[COLUMN] = torch.arange(shape[-1], dtype=spec.dtype, device=like.device).expand_as(like)
+        if AXIS_NAMES[0] in row_pass.input_names and AXIS_NAMES[0] not in values:
+            axes = torch.eye(2, shape[-1], dtype=spec.dtype, device=operands[name].device)
+            values.update(zip(AXIS_NAMES, axes.expand(values[name].shape[0], 2, shape[-1]).unbind(1)))
         results = run(row_pass.program, {name: values[name] for name in row_pass.input_names})
         values.update(zip(row_pass.result_names, results))
     outputs = []

@@ -65,7 +65,7 @@ class BallGeometry(Geometry):
         return gap + nan_where(less(gap, self.limits.tiny))
 
     def _limit_magnitude(self, x: Vector) -> Vector:
-        return x / maximum(self.compute_magnitude(x) * (sqrt(_CURVATURE) * (1 / _MAX_MAGNITUDE)), 1)
+        return x * (1 / maximum(self.compute_magnitude(x) * (sqrt(_CURVATURE) * (1 / _MAX_MAGNITUDE)), 1))
 
     def _measure_separation(self, x: Vector, y: Vector) -> _Separation:
         x_gap, y_gap = self._compute_gap(x), self._compute_gap(y)
@@ -114,7 +114,7 @@ class BallGeometry(Geometry):
 
     def prepare_rounding(self, x: Vector, dtype: torch.dtype) -> Vector:
         max_norm = 1 - torch.finfo(dtype).eps / 2 - 4 * self.limits.eps
-        return x / sqrt(maximum(_CURVATURE * (1 / max_norm**2) * x.dot(x), 1))
+        return x * (1 / sqrt(maximum(_CURVATURE * (1 / max_norm**2) * x.dot(x), 1)))
 
     def compute_metric_scale(self, x: Vector) -> Expr:
         return 2 / self._compute_gap(x)

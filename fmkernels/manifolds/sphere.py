@@ -20,8 +20,7 @@ class _GreatCircle(NamedTuple):
     x_scale: Expr
     projection: Expr
     tangent_scale: Expr
-    angle: Expr  # It is smooth at 0, where it is slightly positive.
-    distance: Expr  # It is the same angle, but exactly 0 for equal points.
+    angle: Expr
 
     def combine(self, radial: Expr | float, tangential: Expr) -> Vector:
         """Returns the vector that has these coordinates in the basis."""
@@ -45,18 +44,19 @@ class SphereGeometry(UnitVectorGeometry):
         # Every direction leads to an antipode. The choice is coordinate axis 0, or axis 1 if x is near that.
         squared_sine = tangent.dot(tangent)
         is_antipode = is_obtuse * less(squared_sine, self.limits.eps**2)
-        axis = self.make_axis(less(0.7, abs(x.dot(self.make_axis(0.0)))))
-        direction_dot = select(is_antipode, x.dot(axis), tangent.dot(x))
+        axes = self.make_axis(0), self.make_axis(1)
+        uses_axis_1 = is_antipode * less(0.7, abs(x.dot(axes[0])))
+        axis_weights = is_antipode - uses_axis_1, uses_axis_1
+        direction = tangent * (1 - is_antipode) + axes[0] * axis_weights[0] + axes[1] * axis_weights[1]
+        direction_dot = Vector([1 - is_antipode, *axis_weights]).dot(
+            Vector(x.dot(v) for v in (tangent, *axes))
+        )
         projection = direction_dot / squared_norm
         squared_length = maximum(select(is_antipode, 1, squared_sine) - projection * direction_dot, 0)
 
         x_scale, length = 1 / sqrt(squared_norm), self.compute_smooth_norm(squared_length)
-        angle, distance = [
-            atan2(where(1 - is_antipode, sine), dot * x_scale)
-            for sine in (length, compute_norm(squared_length))
-        ]
-        direction = tangent * (1 - is_antipode) + axis * is_antipode
-        return _GreatCircle(x, direction, x_scale, projection, 1 / length, angle, distance)
+        angle = atan2(where(1 - is_antipode, length), dot * x_scale)
+        return _GreatCircle(x, direction, x_scale, projection, 1 / length, angle)
 
     def exp(self, x: Vector, u: Vector) -> Vector:
         angle = self.compute_smooth_norm(u.dot(u))
@@ -67,7 +67,11 @@ class SphereGeometry(UnitVectorGeometry):
         return circle.combine(0, circle.angle)
 
     def compute_distance(self, x: Vector, y: Vector) -> Expr:
-        return self._find_great_circle(x, y).distance
+        """Uses |y - x|^2 = (|y| - |x|)^2 + 4 |x| |y| sin(angle / 2)^2, and likewise |y + x|^2."""
+        difference, total = y - x, y + x
+        norm_difference = difference.dot(total) / (sqrt(x.dot(x)) + sqrt(y.dot(y)))
+        chords = [maximum(v.dot(v) - norm_difference * norm_difference, 0) for v in (difference, total)]
+        return 2 * atan2(*map(compute_norm, chords))
 
     def follow_geodesic(self, x: Vector, y: Vector, fraction: Expr) -> Geodesic:
         circle = self._find_great_circle(x, y)

@@ -173,3 +173,12 @@ def test_nan_point_gives_nan(backend, name):
     for result in (manifold.distance(x, y), manifold.project(y), *fm.sample_path(x, y, 0.5, path=path)):
         assert result[0].isfinite().all() and result[1].isnan().all()
     assert manifold.is_valid(y).reshape(2, -1).all(1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("name", ["sphere", "hypersphere", "quaternion", "torus", "ball", "hyperball"])
+@pytest.mark.parametrize("distance", [1e-6, 1e-3, math.pi - 1e-5])
+def test_fp32_distance_keeps_its_relative_precision(name, distance):
+    manifold, (x, y, _) = CASES[name].manifold, CASES[name].sample_pair(200, distance)
+    x, y = x.float(), y.float()
+    expected = geodesics.compute_distance(manifold, x.double(), y.double())
+    assert (manifold.distance(x, y) - expected).abs().max() < 1e-6 * distance

@@ -105,7 +105,11 @@ class _Emitter:
         self.emit(op, b)
 
     def emit_multiply_add(self, a: int, b: int, addend: int) -> None:
-        a, b = sorted((a, b), key=self.prefers_accumulator)
+        if self.use_counts[addend] > 1 and not {a, b} <= self.stored_nodes:
+            self.store_node(
+                addend
+            )  # It is stored in any case, and a factor can then stay in the accumulator.
+        a, b = sorted((a, b), key=lambda i: (self.prefers_accumulator(i), i not in self.stored_nodes))
         if addend in self.stored_nodes and self.prefers_accumulator(b) and a not in self.half_precision_nodes:
             self.store_node(a)
             self.load_node(b)
