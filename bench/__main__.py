@@ -39,7 +39,7 @@ def build_pytest_command(args: argparse.Namespace, records_path: Path, run_name:
     for plugin in ("bench.conftest", "bench.failure_plugin", "no:cacheprovider", "no:logging", "no:warnings"):
         command += ["-p", plugin]
     command += ["-q", "--tb=short", "--continue-on-collection-errors", f"--config-file={ROOT}/pyproject.toml"]
-    command += ["--benchmark-quiet", f"--benchmark-max-time={args.seconds}"]
+    command += ["--no-summary", "--benchmark-quiet", f"--benchmark-max-time={args.seconds}"]
     command += [f"--records={records_path}", f"--run={run_name}"]
     for name in FORWARDED_OPTIONS:
         if value := getattr(args, name):

@@ -78,6 +78,30 @@ def build_likelihood(shape, device):
     return make_compared_workload(bind_implementations("flow_matching.solver", make_call))
 
 
+def build_riemannian_solver(shape, device):
+    x, velocity = torch.nn.functional.normalize(torch.randn(2, *shape, device=device), dim=-1)
+
+    def make_call(module):
+        sphere = importlib.import_module(module.__name__.replace("solver", "utils.manifolds")).Sphere()
+        return functools.partial(module.RiemannianODESolver(sphere, lambda x, t: velocity).sample, x, 1 / 20)
+
+    return make_compared_workload(bind_implementations("flow_matching.solver", make_call))
+
+
+def build_categorical(shape, device):
+    probabilities = torch.randn(shape, device=device).softmax(-1)
+    mean = probabilities.square().sum(-1).mean()
+
+    def check_result(_, tokens):
+        ratio = probabilities.gather(-1, tokens[..., None]).mean() / mean
+        assert abs(ratio - 1) < 6 / tokens.numel() ** 0.5, ratio
+
+    implementations = bind_implementations(
+        "flow_matching.utils", lambda module: functools.partial(module.categorical, probabilities)
+    )
+    return Workload(implementations, check_result)
+
+
 def describe_matcher(name, sigma=0.0):
     return f"{name}({sigma})", "torchcfm", functools.partial(build_matcher, name, sigma)
 
@@ -109,6 +133,8 @@ OPERATIONS = [
         {POINTS: 1, LATENTS: 2},
     ),
     ("compute_likelihood, 20 Euler steps", "flow_matching", build_likelihood, {POINTS: 1}),
+    ("RiemannianODESolver, 20 steps", "flow_matching", build_riemannian_solver, {POINTS: 1, (100_000, 3): 1}),
+    ("categorical", "flow_matching", build_categorical, {(256, 10): 1, (800, 1000): 5}),
 ]
 CASES, TARGETS = [], []
 for operation, baseline, build, speedups in OPERATIONS:

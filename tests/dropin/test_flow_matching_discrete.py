@@ -44,10 +44,11 @@ def test_loss_and_gradient(reduction):
     assert_close(*results)
 
 
-def test_path():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_path(dtype):
     logits, x, t = torch.randn(3, 5, 4), torch.randint(4, (3, 5)), torch.rand(3)
     assert_close(*(make_path(package).posterior_to_velocity(logits, x, t) for package in PACKAGES))
-    x_0, t = torch.zeros(3, 8000), torch.tensor([0.0, 0.6, 1.0])
+    x_0, t = torch.zeros(3, 8000, dtype=dtype), torch.tensor([0.0, 0.6, 1.0])
     actual, expected = (make_path(package).sample(x_0=x_0, x_1=x_0 + 3, t=t) for package in PACKAGES)
     assert vars(actual).keys() == vars(expected).keys() and actual.x_t.dtype == expected.x_t.dtype
     assert_same_distribution(actual.x_t.T.long(), expected.x_t.T.long())

@@ -31,9 +31,13 @@ class MixtureDiscreteProbPath(ProbPath):
     def sample(self, x_0: Tensor, x_1: Tensor, t: Tensor) -> DiscretePathSample:  # type: ignore[override]
         """`x_0` and `x_1` are [B, ...] tensors of any dtype, and `t` is [B]."""
         self.assert_sample_shape(x_0, x_1, t)
-        ones = torch.ones_like(x_1, dtype=torch.uint8)
-        is_data = discrete.interpolate(0, ones, t, path=get_path(self.scheduler)).bool()
-        return DiscretePathSample(x_1=x_1, x_0=x_0, t=t, x_t=torch.where(is_data, x_1, x_0))
+        path = get_path(self.scheduler)
+        if x_0.dtype is x_1.dtype is torch.int64 and x_0.shape == x_1.shape:
+            x_t = discrete.interpolate(x_0, x_1, t, path=path)
+        else:
+            is_data = discrete.interpolate(0, torch.ones_like(x_1, dtype=torch.uint8), t, path=path)
+            x_t = torch.where(is_data.bool(), x_1, x_0)
+        return DiscretePathSample(x_1=x_1, x_0=x_0, t=t, x_t=x_t)
 
     def posterior_to_velocity(self, posterior_logits: Tensor, x_t: Tensor, t: Tensor) -> Tensor:
         """Returns the [B, ..., V] rates alpha_t' / (1 - alpha_t) (softmax(logits) - one_hot(x_t))."""

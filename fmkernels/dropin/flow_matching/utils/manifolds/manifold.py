@@ -53,12 +53,20 @@ class Euclidean(BuiltinManifold):
 
     geometry = manifolds.Euclidean()
 
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        return x + u
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        return y - x
+
+    def projx(self, x: Tensor) -> Tensor:
+        return x
+
 
 def get_geometry(manifold: Manifold) -> manifolds.Manifold | None:
     """Returns the fmkernels manifold with the same geodesics, or None if a subclass defines its own."""
-    is_builtin = all(
-        getattr(type(manifold), name) is getattr(BuiltinManifold, name) for name in _METHOD_NAMES
-    )
+    base = Euclidean if isinstance(manifold, Euclidean) else BuiltinManifold
+    is_builtin = all(getattr(type(manifold), name) is getattr(base, name) for name in _METHOD_NAMES)
     return manifold.geometry if is_builtin and isinstance(manifold, BuiltinManifold) else None
 
 

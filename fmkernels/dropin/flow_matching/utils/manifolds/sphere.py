@@ -1,6 +1,5 @@
 """The unit sphere."""
 
-import torch
 from torch import Tensor
 
 from fmkernels import manifolds
@@ -15,10 +14,9 @@ class Sphere(BuiltinManifold):
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         # A solver with projx=False calls this off the sphere, where `project_tangent` raises.
-        return torch.addcmul(u, (x * u).sum(-1, keepdim=True), x, value=-1)
+        return u - (x * u).sum(-1, keepdim=True) * x
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         """Returns the angle between `x` and `y`."""
-        return torch.linalg.vector_norm(self.geometry.log(x, y), dim=-1, keepdim=keepdim).to(
-            promote_dtype(x, y)
-        )
+        distance = self.geometry.distance(x, y).to(promote_dtype(x, y))
+        return distance[..., None] if keepdim else distance
