@@ -107,7 +107,7 @@ class TensorState:
         return [self._buffers.get(name) for name in fused.result_names]
 
     def _store_results(self, fused: StageProgram, results: Sequence[Tensor], can_reuse: bool) -> str:
-        _, _, written, point_name, norm_count, _ = fused
+        written, point_name, norm_count = fused.written, fused.point_name, fused.norm_count
         if written:
             for name, result in zip(written, results):
                 self.registers[name] = result
