@@ -25,10 +25,10 @@ from fmkernels.discrete.rows import (
 from fmkernels.ops.tracing import can_read_values
 
 
-def _exponentiate(logits: Tensor, maximum: Tensor, out: Tensor | None) -> Tensor:
+def _exponentiate(logits: Tensor, maximum: Tensor, out: Tensor) -> Tensor:
     """Returns exp(logits - maximum)."""
     if logits.dtype != maximum.dtype:  # On a CPU, an op on mixed dtypes allocates a converted copy.
-        logits = out = logits.to(maximum.dtype) if out is None else out.copy_(logits)
+        logits = out.copy_(logits)
     return torch.sub(logits, maximum, out=out).mul_(LOG2_E).exp2_()
 
 
@@ -56,30 +56,25 @@ def _compute_chunk_losses(
 
 
 def _compute_chunk_gradient(
-    logits: Tensor,
-    data: Tensor,
-    x_t: Tensor,
-    maximum: Tensor,
-    other_sum: Tensor,
-    grad_output: Tensor,
-    is_cross_entropy: bool,
-    out: Tensor,
-) -> Tensor:
-    """Returns the gradient of [n, V] logits in `out`, which may be `logits`. The other tensors are [n, 1]."""
+    logits: Tensor, columns: Sequence[Tensor], is_cross_entropy: bool, out: Tensor
+) -> None:
+    """Writes the gradient of [n, V] logits to `out`, which may be `logits`. Each of `columns` is [n, 1]."""
+    data, x_t, maximum, other_sum, grad_output = columns
     weights = _exponentiate(logits, maximum, out)
     data_weight = weights.gather(1, data)
     total = data_weight + other_sum
     scale = grad_output / total
     if is_cross_entropy:
         weights.mul_(scale).scatter_(1, x_t, 0)
-        return weights.scatter_(1, data, scale.mul_(other_sum).neg_())
+        weights.scatter_(1, data, scale.mul_(other_sum).neg_())
+        return
     # With the data's weight zeroed, `x_t_weight` is 0 where x_t is the data token.
     x_t_weight = weights.scatter_(1, data, 0).gather(1, x_t)
     x_t_term = x_t_weight * scale
     scale.mul_(data_weight.where(data == x_t, total + x_t_weight).div_(total))
     weights.mul_(scale).scatter_(1, x_t, x_t_weight.div_(total).mul_(x_t_term))
     # A row's gradient sums to 0, which gives the data column from the others without cancellation.
-    return weights.scatter_(1, data, x_t_term.addcmul_(scale, other_sum, value=-1))
+    weights.scatter_(1, data, x_t_term.addcmul_(scale, other_sum, value=-1))
 
 
 def _plan_chunks(logits: Tensor, mask: Tensor | None) -> tuple[Sequence[Rows], int]:
@@ -143,14 +138,14 @@ def compute_logits_gradient(
     (chunks, max_row_count), matrix = _plan_chunks(logits, mask), gradient.flatten(0, -2)
     columns = data.view(-1, 1), x_t.view(-1, 1), *statistics.view(2, -1, 1), grad_output.view(-1, 1)
     if mask is None and len(chunks) == 1 and logits.dtype == statistics.dtype:
-        _compute_chunk_gradient(logits.flatten(0, -2), *columns, is_cross_entropy, matrix)
+        _compute_chunk_gradient(logits.flatten(0, -2), columns, is_cross_entropy, matrix)
         return gradient
     scratch = statistics.new_empty((max_row_count, logits.shape[-1]))
     for rows in chunks:
         chunk = take_rows(logits, rows)
         is_direct = isinstance(rows, slice) and logits.dtype == scratch.dtype
         out = matrix[rows] if is_direct else scratch[: len(chunk)]
-        _compute_chunk_gradient(chunk, *[column[rows] for column in columns], is_cross_entropy, out)
+        _compute_chunk_gradient(chunk, [column[rows] for column in columns], is_cross_entropy, out)
         if isinstance(rows, Tensor):
             matrix.index_copy_(0, rows, out.to(matrix.dtype))
         elif not is_direct:

@@ -131,7 +131,8 @@ def compute_jump_probabilities(
         )
     odds_ratio: Coefficient
     if isinstance(is_valid, Tensor):
-        odds_ratio = torch.where(denominator > 0, numerator / denominator, 1).clamp(max=1)
+        assert isinstance(denominator, Tensor)
+        odds_ratio = (numerator / denominator).where(denominator > 0, 1).clamp(max=1)
         odds_ratio = odds_ratio.where(is_valid, math.nan)
     else:
         odds_ratio = min(numerator / denominator, 1.0) if denominator > 0 else 1.0

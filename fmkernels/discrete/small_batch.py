@@ -8,6 +8,7 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -86,7 +87,7 @@ def compute_row_weights(
     except (IndexError, RuntimeError):  # A token is out of range. The general op's error names it.
         return None
     other_sum, data_weight = weights[0].detach().numpy(), weights[1].detach().numpy()
-    if not (data_weight.min() > _MIN_WEIGHT and (data_weight + other_sum).max() < _MAX_WEIGHT):
+    if not (data_weight.min() > _MIN_WEIGHT and np.maximum(data_weight, other_sum).max() < _MAX_WEIGHT):
         return None
     operands = dict(zip(("other_sum", "data_weight", "x_t_weight"), weights))
     return operands | {"is_data": data == x_t} if isinstance(x_t, Tensor) else operands

@@ -55,7 +55,7 @@ def test_losses_use_wide_accesses():
         (launch_draw, {"size": 500, "top_k": 5, "top_p": 0.9, "score": "margin"}),
         (launch_draw, {"size": 9, "dtype": torch.float32, "is_guided": True, "score": "entropy"}),
         (launch_draw, {"size": 9, "dtype": torch.float32, "is_probability": True}),
-        (launch_draw, {"size": VOCABULARY_SIZE, "score": "confidence"}),
+        (launch_draw, {"size": VOCABULARY_SIZE, "is_guided": True, "top_p": 0.9, "score": "confidence"}),
     ],
 )
 def test_no_kernel_spills_registers(launch, options):

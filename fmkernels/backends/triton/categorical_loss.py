@@ -317,6 +317,6 @@ def compute_logits_gradient(
     else:
         buffer = rows.new_empty(offset + outer_count * outer_stride)
     tensors = data, x_t, statistics, grad_output, buffer
-    constants = outer_stride, inner_stride, same_alignment, is_cross_entropy
+    constants = outer_stride, inner_stride, bool(same_alignment), is_cross_entropy
     _launch(generalized_kl_backward_kernel, rows, tensors, mask, *constants)
     return buffer.as_strided(rows.shape, (outer_stride, inner_stride, 1), offset).view(logits.shape)
