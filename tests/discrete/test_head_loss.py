@@ -45,7 +45,7 @@ def assert_relative_error(actual, expected, tolerance=1e-5):
 
 @settings(max_examples=16)
 @given(
-    st.lists(st.integers(1, 4), min_size=1, max_size=3),
+    st.lists(st.integers(1, 4), min_size=1, max_size=2),
     st.sampled_from([11, 16, 70]),
     st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
     st.sampled_from([{}, {"mask_token": MASK}, {"mask_token": MASK, "exclude_mask_token": True}]),

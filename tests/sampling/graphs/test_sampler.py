@@ -251,6 +251,25 @@ def test_discrete_flow(device, has_generator):
     assert sampler.graph_count == 1
 
 
+@pytest.mark.parametrize("options", [{}, {"order": "confidence", "block_size": 40, "top_k": 3}], ids=str)
+def test_masked_decoding_follows_its_head_and_its_prompts(device, options):
+    embedding, head = nn.Embedding(6, 4), nn.Linear(4, 6)
+    options = {"steps": 4, "mask_token": 5, "head": head, **options}
+
+    def model(x, t):
+        return embedding(x.roll(1, 1)) + torch.arange(200, device=x.device)[:, None].sin()
+
+    sampler = fm.GraphSampler(model, sample_function=fm.discrete.sample, **options)
+    for prompt_length in (50, 120, 199):
+        x, results = torch.where(torch.arange(200) < torch.tensor([[prompt_length], [60]]), 0, 5), []
+        nn.init.normal_(head.weight)
+        for solve in (sampler, lambda x: fm.discrete.sample(model, x, **options)):
+            torch.manual_seed(prompt_length)
+            results.append(solve(x))
+        assert_close(*results)
+    assert sampler.graph_count == 1
+
+
 SAMPLE_FUNCTIONS = {
     "mean_flow_sample": lambda: fm.mean_flow_sample,
     "FlowMatching": lambda: fm.FlowMatching(path=fm.CosinePath()).sample,
