@@ -136,12 +136,6 @@ class ModelCall:
         """Returns the conditional prediction."""
         return self.structure.pack(self.evaluate(self.structure.flatten("x", x), times, False)[0])
 
-    def call_guided(self, x: State, *times: Tensor | float) -> tuple[State, State]:
-        """Returns the conditional and the unconditional prediction."""
-        outputs, unconds = self.evaluate(self.structure.flatten("x", x), times, True)
-        assert unconds is not None, "call_guided requires guided=True"
-        return self.structure.pack(outputs), self.structure.pack(unconds)
-
     def call_with_extras(self, x: Tensor, *times: Tensor | float) -> tuple[Tensor, object]:
         """Returns the prediction and the model's whole output, which may be a tuple that starts with it."""
         outputs: list[object] = []

@@ -80,7 +80,7 @@ def test_guided_call_survives_a_reused_output_buffer(uncond, t):
         uncond_kwargs={"label": torch.zeros(2)},
     )
     for _ in range(2):
-        assert [output.tolist() for output in call.call_guided(x, t)] == [[1.5, 2.5], [0.5, 0.5]]
+        assert [leaves[0].tolist() for leaves in call.evaluate([x], [t], True)] == [[1.5, 2.5], [0.5, 0.5]]
 
 
 @given(*[st.lists(st.sampled_from([0.0, 0.25, 0.5, 1.0]), max_size=80)] * 2, st.booleans())

@@ -189,3 +189,27 @@ def test_euler_steps_reuse_their_plan_until_the_output_changes_dtype(fast_backen
     result = fm.sample(lambda x, t: torch.ones_like(x, dtype=next(dtypes)), torch.zeros(2, 3), steps=8)
     assert_close(result, torch.ones(2, 3))
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    "sampler", [fm.sample, fm.mean_flow_sample, fm.discrete.sample], ids=["ode", "mean", "tokens"]
+)
+def test_every_sampler_has_intervals_wrapped_outputs_trajectories_and_progress(sampler, capsys):
+    is_discrete, uncond_times = sampler is fm.discrete.sample, []
+
+    def model(x, *times, is_uncond):
+        uncond_times.extend([times[-1].item()] * is_uncond)
+        return (torch.zeros(*x.shape, 3) if is_discrete else torch.full_like(x, 1.0 - is_uncond),)
+
+    states = sampler(
+        model,
+        torch.zeros(1, 2, dtype=torch.int64 if is_discrete else torch.float32),
+        steps=4,
+        model_kwargs={"is_uncond": False},
+        uncond_kwargs={"is_uncond": True},
+        guidance=fm.Guidance(3.0, interval=(0.2, 0.5)),
+        trajectory=True,
+        progress=True,
+    )
+    assert states.shape == (5, 1, 2) and uncond_times == [0.25, 0.5] and "4/4" in capsys.readouterr().err
+    assert is_discrete or states[:, 0, 0].tolist() == [0, 0.25, 1, 1.75, 2]
