@@ -9,6 +9,7 @@ from fmkernels.mean_flow.times import check_euclidean_path
 from fmkernels.model import Model, ModelCall
 from fmkernels.model.call import Kwargs
 from fmkernels.ops import validation
+from fmkernels.ops.grad_mode import select_grad_mode
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.paths import LINEAR, Path
 from fmkernels.sampling.grids import resolve_times_toward_data
@@ -67,7 +68,7 @@ def mean_flow_sample(
     check_euclidean_path(path)
     validation.check_batch("x", x)
     grid = resolve_times_toward_data(1 if steps is None and times is None else steps, times, path)
-    with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
+    with select_grad_mode(differentiable and torch.is_grad_enabled()):
         solver = _AverageVelocitySolver(x, times=grid, path=None, guidance=guidance)
         call = ModelCall(
             model,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fmkernels.model import Model, ModelCall, State
 from fmkernels.ops import validation
+from fmkernels.ops.grad_mode import select_grad_mode
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.sampling.guidance.options import GuidanceOption
@@ -93,7 +94,7 @@ def sample(
     tensor([[1., 1.]])
     """
     check_path(path)
-    with torch.set_grad_enabled(bool(differentiable)):
+    with select_grad_mode(differentiable):
         solver = Solver(
             x,
             steps=steps,

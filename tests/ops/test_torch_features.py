@@ -111,3 +111,16 @@ def test_an_exported_program_saves_and_decomposes():
     loaded = torch.export.load(file)
     assert_close(loaded.module()(*args), Step()(*args))
     assert "fmkernels" not in str(loaded.run_decompositions().graph)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_an_exported_solve_loads(mode):
+    class Solve(torch.nn.Module):
+        def forward(self, x):
+            return fm.sample(lambda x, t: x, x, steps=2)
+
+    x, file = torch.randn(4, 3), io.BytesIO()
+    with mode():
+        torch.export.save(torch.export.export(Solve(), (x,)), file)
+    file.seek(0)
+    assert_close(torch.export.load(file).module()(x), 2.25 * x)

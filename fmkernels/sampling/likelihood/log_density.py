@@ -9,6 +9,7 @@ from torch import Tensor
 from fmkernels.model import Model, ModelCall
 from fmkernels.model.times import get_time_dtype
 from fmkernels.ops import validation
+from fmkernels.ops.grad_mode import select_grad_mode
 from fmkernels.ops.scalars import get_math_module
 from fmkernels.paths import LINEAR, CurvePath, Path, check_path
 from fmkernels.paths.base import ScheduledPath
@@ -172,7 +173,7 @@ def log_likelihood(
         raise ValueError(f"times must run from data to noise; got {first:g} to {last:g} on {path!r}")
     vectors = draw_probes(x, exact, probes, generator)
 
-    with torch.set_grad_enabled(bool(differentiable)):
+    with select_grad_mode(differentiable):
         source = _create_default_source(path, last, x) if source is None else source
         noise, integral = solve_augmented_ode(
             call,

@@ -17,6 +17,7 @@ from fmkernels.dropin.flow_matching.solver.solver import Solver
 from fmkernels.dropin.flow_matching.utils.model_wrapper import bind_extras
 from fmkernels.model import ModelCall
 from fmkernels.ops import validation
+from fmkernels.ops.grad_mode import select_grad_mode
 from fmkernels.ops.operands import to_compute_dtype
 from fmkernels.sampling import solver as sampling
 from fmkernels.sampling.grids import validate_grid
@@ -82,7 +83,7 @@ class ODESolver(Solver):
     ) -> Tensor:
         """Returns the state at the last time of `time_grid`, or at each with `return_intermediates`."""
         validation.check_field("x_init", x_init)
-        with torch.set_grad_enabled(enable_grad):
+        with select_grad_mode(enable_grad):
             if len(time_grid) == 1:
                 return torch.stack([x_init]) if return_intermediates else x_init.clone()
             output_times = validate_grid(time_grid, bounded=False)
@@ -117,7 +118,7 @@ class ODESolver(Solver):
         validation.check_batch("x_1", x_1)
         validation.check_callable("log_p0", log_p0)
         probes = draw_probes(x_1, bool(exact_divergence), None, None)
-        with torch.set_grad_enabled(enable_grad):
+        with select_grad_mode(enable_grad):
             output_times = validate_grid(time_grid, bounded=False)
             if (output_times[0], output_times[-1]) != (1, 0):
                 raise ValueError(

@@ -11,6 +11,7 @@ from fmkernels.dropin.flow_matching.utils.manifolds.manifold import Manifold, ch
 from fmkernels.dropin.flow_matching.utils.model_wrapper import bind_extras
 from fmkernels.model import ModelCall
 from fmkernels.ops import validation
+from fmkernels.ops.grad_mode import select_grad_mode
 from fmkernels.ops.operands import to_compute_dtype
 from fmkernels.sampling import solver as sampling
 from fmkernels.sampling.grids import validate_grid
@@ -87,7 +88,7 @@ class RiemannianODESolver(Solver):
             compute_step_times(output_times, step_size),
             bind_extras(self.velocity_model, model_extras),
         )
-        with torch.set_grad_enabled(enable_grad):
+        with select_grad_mode(enable_grad):
             (x,) = to_compute_dtype(x_init)
             solver = _ProjectingSolver(x, times, method, self.manifold, projx, proju)
             interpolator = OutputInterpolator(x, times, output_times, self._interpolate)
