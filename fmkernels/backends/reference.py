@@ -39,14 +39,17 @@ _TORCH_OPS: dict[str, Callable[..., Tensor]] = {
 
 
 def evaluate_program(
-    program: Program, operands: Mapping[str, Any], shape_reference: Tensor, dtypes: list[torch.dtype]
+    program: Program,
+    operands: Mapping[str, Tensor | float],
+    shape_reference: Tensor,
+    dtypes: list[torch.dtype],
 ) -> list[Tensor]:
     """`operands` are validated tensors and numbers, and `shape_reference` is any of the fields."""
     tensors = [x for x in operands.values() if isinstance(x, Tensor)]
     compute_dtype = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
     sharded = next((x for x in tensors if is_sharded(x)), None)
 
-    def load(value: Any, role: str = "") -> Tensor:
+    def load(value: Tensor | float, role: str = "") -> Tensor:
         if not isinstance(value, Tensor):
             value = torch.full((), value, dtype=compute_dtype, device=shape_reference.device)
         value = replicate_like(value.to(shape_reference.device, compute_dtype), sharded)

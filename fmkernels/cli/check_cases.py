@@ -146,6 +146,8 @@ def _check_geodesic_path(device: torch.device) -> float:
         actual = fm.sample_path(noise.to(device), data.to(device), t.to(device), path=path)
         expected = fm.reference.sample_path(noise.double(), data.double(), t.double(), path=path)
         errors += [compute_error(*pair, 1e-5) for pair in zip(actual, expected)]
+        distances = fm.reference.geodesics.compute_distance(manifold, noise.double(), data.double())
+        errors.append(compute_error(manifold.distance(noise.to(device), data.to(device)), distances, 1e-5))
     return get_largest_error(errors)
 
 

@@ -1,7 +1,7 @@
 """The `formula` decorator: builds a program once for each set of options, also under torch.compile."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, cast
 
 from torch.compiler import is_dynamo_compiling
@@ -11,15 +11,15 @@ from fmkernels.formula.graph import Program
 from fmkernels.formula.serialization import deserialize, serialize
 
 
-def _flatten_option(option: Any) -> tuple[Any, Any]:
-    """(constructor, literal). torch.compile passes only literals and classes to a constant function."""
+def _flatten_option(option: Any) -> tuple[type | None, object]:
+    """Returns (constructor, literal), since a constant function takes only literals and classes."""
     if isinstance(option, Program):
         return Program, serialize(option)
     is_named_tuple = isinstance(option, tuple) and type(option) is not tuple
     return (type(option), tuple(option)) if is_named_tuple else (None, option)
 
 
-def _unflatten_option(constructor: Any, literal: Any) -> Any:
+def _unflatten_option(constructor: type | None, literal: Any) -> Any:
     if constructor is None:
         return literal
     return deserialize(literal) if constructor is Program else constructor(*literal)
@@ -44,10 +44,10 @@ def formula[Builder: Callable](builder: Builder) -> Builder:
     build_cached = functools.cache(builder)
 
     @mark_constant
-    def build_constant(*flattened: tuple[Any, Any]) -> Any:
+    def build_constant(*flattened: tuple[type | None, object]) -> object:
         return _serialize_programs(build_cached(*[_unflatten_option(*option) for option in flattened]))
 
-    def build(*options: Any) -> Any:
+    def build(*options: Hashable) -> object:
         if is_dynamo_compiling():
             return build_constant(*[_flatten_option(option) for option in options])
         return build_cached(*options)

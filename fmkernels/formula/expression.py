@@ -70,7 +70,7 @@ def to_expr(value: Expr | float) -> Expr:
 
 
 def field(name: str, component_shape: tuple[int, ...] = ()) -> Expr:
-    """A floating-point tensor, or lazy noise. All of a program's fields have one shape.
+    """Reads a floating-point tensor, or lazy noise. All of a program's fields have one shape.
 
     A vector field is a tensor with the further axes `component_shape`. `get_components` reads it.
     """
@@ -90,45 +90,45 @@ def stack(components: Sequence[Expr]) -> Expr:
 
 
 def coefficient(name: str) -> Expr:
-    """A number, or a tensor aligned with the fields from the left."""
+    """Reads a number, or a tensor aligned with the fields from the left."""
     return Expr("input", name, "coefficient", ())
 
 
 def mask(name: str) -> Expr:
-    """A boolean coefficient, read as 0 or 1."""
+    """Reads a boolean coefficient as 0 or 1."""
     return Expr("input", name, "mask", ())
 
 
 def time(name: str) -> Expr:
-    """A coefficient in [0, 1]. Any other value raises on the CPU, and reads as NaN on a GPU."""
+    """Reads a coefficient in [0, 1]. Any other value raises on the CPU, and reads as NaN on a GPU."""
     return Expr("input", name, "time", ())
 
 
 def propagate_nan(value: Expr, t: Expr) -> Expr:
-    """`value`, or NaN where `t` is NaN. It exposes an invalid time that `value` does not depend on."""
+    """Returns `value`, or NaN where `t` is NaN, which exposes an invalid time that `value` does not read."""
     if value.op in ("mul", "fma"):  # Applied to the coefficient, it adds no work for each element.
         return Expr(value.op, propagate_nan(value.args[0], t), *value.args[1:])
     return Expr("propagate_nan", value, t)
 
 
 def where(condition: Expr, value: Expr | float) -> Expr:
-    """`value` where `condition` is not zero; elsewhere 0, even where `value` is NaN."""
+    """Returns `value` where `condition` is not zero, and elsewhere 0, even where `value` is NaN."""
     value = to_expr(value)
     return value if is_constant(value, 0) else Expr("where", condition, value)
 
 
 def less(a: Expr | float, b: Expr | float) -> Expr:
-    """1 where a < b, else 0."""
+    """Returns 1 where a < b, and elsewhere 0."""
     return Expr("less", to_expr(a), to_expr(b))
 
 
 def minimum(a: Expr | float, b: Expr | float) -> Expr:
-    """The smaller of the two; NaN where `a` is."""
+    """Returns the smaller of the two, or NaN where `a` is NaN."""
     return Expr("min", to_expr(a), to_expr(b))
 
 
 def maximum(a: Expr | float, b: Expr | float) -> Expr:
-    """The larger of the two; NaN where `a` is."""
+    """Returns the larger of the two, or NaN where `a` is NaN."""
     return -minimum(-a, -b)
 
 
@@ -138,12 +138,12 @@ def select(condition: Expr, if_true: Expr | float, if_false: Expr | float) -> Ex
 
 
 def detach(value: Expr) -> Expr:
-    """`value`, through which no gradient flows."""
+    """Returns `value`, and passes no gradient to it."""
     return Expr("detach", value)
 
 
 def row_sum(value: Expr) -> Expr:
-    """The sum of each row of [N, D] fields. A program that has one must go through `rows.split_passes`."""
+    """Sums each row of [N, D] fields. A program that has one must go through `rows.split_passes`."""
     return Expr("row_sum", value)
 
 
@@ -152,17 +152,17 @@ def sqrt(value: Expr) -> Expr:
 
 
 def hypot(a: Expr, b: Expr) -> Expr:
-    """sqrt(a^2 + b^2), without overflow in the squares."""
+    """Returns sqrt(a^2 + b^2), without overflow in the squares."""
     return Expr("hypot", a, b)
 
 
 def round_to_integer(value: Expr) -> Expr:
-    """The nearest integer, and the even one at a tie."""
+    """Rounds to the nearest integer, and a tie to the even one."""
     return Expr("round", value)
 
 
 def remainder(value: Expr, divisor: Expr) -> Expr:
-    """`value` modulo a positive `divisor`. As in torch, rounding can make it equal to `divisor`."""
+    """Returns `value` modulo a positive `divisor`. As in torch, rounding can make it equal to `divisor`."""
     return Expr("remainder", value, divisor)
 
 

@@ -103,10 +103,9 @@ def _backpropagate(
     values = [root.value / coefficient(root.divisor) if root.divisor else root.value for root in roots]
     for root, value, name in zip(roots, values, grad_output_names.values()):
         grad_output = field(name, root.component_shape) if root.kind == "store" else coefficient(name)
-        for component, grad in zip(
-            value.args if root.component_shape else [value], get_components(grad_output)
-        ):
-            accumulate(component, grad)
+        components = value.args if root.component_shape else [value]
+        for component, component_grad in zip(components, get_components(grad_output)):
+            accumulate(component, component_grad)
     for expr in reversed(_sort_topologically(values)):
         if expr in adjoints and expr.op in _VJP_RULES:
             for arg, grad in zip(expr.args, _VJP_RULES[expr.op](adjoints[expr], expr, *expr.args)):
@@ -128,7 +127,7 @@ def _build_gradient_results(
 
 @functools.cache
 def get_grad_output_names(forward: Program) -> tuple[str, ...]:
-    """An input name for the gradient of each result, distinct from the program's own input names."""
+    """Returns an input name for the gradient of each result, distinct from the program's input names."""
     prefix = "grad_output"
     while any(name.startswith(prefix) for name in forward.roles):
         prefix = f"grad_{prefix}"
@@ -143,7 +142,7 @@ def differentiate(
     *,
     include_forward_outputs: bool = False,
 ) -> Program:
-    """The program that backpropagates from the results at `result_indices` to the inputs in `specs`.
+    """Builds the program that backpropagates from the results at `result_indices` to the inputs in `specs`.
 
     With `include_forward_outputs`, it returns the results of `forward` first.
     """

@@ -71,8 +71,8 @@ class Program:
         """For each node, the names of the inputs that it depends on."""
         dependencies: list[frozenset[str]] = []
         for node in self.nodes:
-            own = frozenset([node.name] if node.op == "input" else [])
-            dependencies.append(own.union(*(dependencies[index] for index in node.arguments)))
+            names = frozenset([node.name] if node.op == "input" else [])
+            dependencies.append(names.union(*(dependencies[index] for index in node.arguments)))
         return tuple(dependencies)
 
     @functools.cached_property
@@ -121,7 +121,7 @@ def intern_program(
 def store(
     value: Expr, like: Expr, dtype: torch.dtype | str | None = None, component_shape: tuple[int, ...] = ()
 ) -> Result[Expr]:
-    """A tensor of the fields' shape, laid out as the field `like` and rounded once to `dtype`.
+    """Stores a tensor of the fields' shape, laid out as the field `like` and rounded once to `dtype`.
 
     If `value` is a `stack`, the tensor has the further axes `component_shape`.
     """
@@ -130,12 +130,12 @@ def store(
 
 
 def reduce_sum(value: Expr, *, per_sample: bool = False, divisor: Expr | None = None) -> Result[Expr]:
-    """The sum over all elements, or [B] sums, divided by a coefficient that is a number, [] or [B]."""
+    """Sums all elements, or each sample, and divides by a coefficient that is a number, [] or [B]."""
     return Result("sample_sum" if per_sample else "sum", value, divisor=divisor.args[0] if divisor else "")
 
 
 def program(*results: Result[Expr], name: str = "elementwise", checked: Iterable[Expr] = ()) -> Program:
-    """The program that computes `results`. Inputs in `checked` are validated even if no result reads them."""
+    """Builds the program of `results`. Inputs in `checked` are validated even if no result reads them."""
     if not name.isidentifier():
         raise ValueError(f"name must be a Python identifier, since it names a kernel; got {name!r}")
     inputs = {expr.args[0]: expr for expr in checked}

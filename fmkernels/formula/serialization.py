@@ -24,7 +24,7 @@ FORMAT_VERSION = 3
 
 
 def serialize(program: Program | str) -> str:
-    """The JSON form of `program`. Under torch.compile, `formula` has already serialized it."""
+    """Returns the JSON form of `program`. Under torch.compile, `formula` has already serialized it."""
     # torch.compile cannot pass an object to a constant function, but it guards on its id.
     return program if isinstance(program, str) else _serialize_by_id(id(program))
 
@@ -63,7 +63,7 @@ def _decode_node(op: str, *rest: Any) -> Node:
 
 @functools.cache
 def deserialize(serialized_program: str) -> Program:
-    """The program that this or an earlier release serialized."""
+    """Returns the program that this or an earlier release serialized."""
     content = json.loads(serialized_program)
     if isinstance(content, list):
         content = _migrate_version_1(*content)

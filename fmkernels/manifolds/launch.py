@@ -16,7 +16,7 @@ from fmkernels.ops.results import Operands
 from fmkernels.ops.tracing import get_readable_values
 
 
-def _to_rows(spec: GeometrySpec, program: PointProgram, operands: Operands) -> dict[str, Tensor | float]:
+def _to_rows(spec: GeometrySpec, program: PointProgram, operands: Operands) -> dict[str, Tensor]:
     """Flattens the batch axes. Each field becomes [N, D], and each coefficient [N] or a scalar."""
     first_name = program.field_names[0]
     like = operands[first_name]

@@ -2,19 +2,21 @@
 
 import itertools
 import math
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, float64
 
+from fmkernels.ops.lazy import LazyNoise
+from fmkernels.ops.results import Operand
 from fmkernels.ops.scalars import divide, get_math_module
 from fmkernels.ops.validation import check_time_type, validate_number
-from fmkernels.paths.base import Schedule, ScheduledPath, UnitSchedule
+from fmkernels.paths.base import Coefficient, Path, Schedule, ScheduledPath, UnitSchedule
 from fmkernels.paths.spec import LoweredPath, PathSpec
 
 _HALF_PI = math.pi / 2
 
-# By (is_reversed, has_sigma_min, has_z). A lookup takes a fifth of the time of constructing a spec.
+# The key is (is_reversed, has_sigma_min, has_z). A lookup takes a fifth of the time of constructing a spec.
 LINEAR_SPECS = {flags: PathSpec("linear", *flags) for flags in itertools.product((False, True), repeat=3)}
 
 
@@ -34,35 +36,42 @@ class LinearPath(ScheduledPath):
     _arguments = ("sigma_min",)
 
     def __init__(self, sigma_min: float = 0.0) -> None:
-        self.sigma_min: Any = validate_number("sigma_min", sigma_min)
+        self.sigma_min: Coefficient = validate_number("sigma_min", sigma_min)
         if not 0 <= sigma_min < 1:
             raise ValueError(f"sigma_min must lie in [0, 1); got {sigma_min}")
 
-    def _schedule(self, progress: Any, one_minus_progress: Any) -> tuple:
+    def _schedule(self, progress: Coefficient, one_minus_progress: Coefficient) -> tuple[Coefficient, ...]:
         beta = one_minus_progress + self.sigma_min * progress if self.sigma_min else one_minus_progress
         return progress, beta, 1.0, self.sigma_min - 1
 
-    def _complement_alpha(self, schedule: Schedule) -> Any:
+    def _complement_alpha(self, schedule: Schedule) -> Coefficient:
         return 1 - schedule.alpha if self.sigma_min else schedule.beta
 
-    def prepare_time(self, t: Any, like: Any) -> Any:
+    def prepare_time(self, t: Tensor | float, like: Tensor) -> Tensor | float:
         if isinstance(t, Tensor):
             return super().prepare_time(t, like)
         check_time_type("t", t)
         return float(t)  # This schedule calls no `math` function, so torch.compile keeps the float symbolic.
 
-    def lower_schedule(self, t: Any, like: Any) -> LoweredPath:
+    def lower_schedule(self, t: Tensor | float, like: Tensor) -> LoweredPath:
         if not _is_evaluated_in_kernel(self, t):
             return super().lower_schedule(t, like)
         operands = {"t": t, "sigma_min": self.sigma_min} if self.sigma_min else {"t": t}
         return LINEAR_SPECS[self.is_reversed, self.sigma_min != 0, False], operands
 
     def lower(
-        self, noise: Any, data: Any, t: Any, z: Any, mask: Any, needs_x_t: bool, needs_velocity: bool
+        self,
+        noise: Tensor | LazyNoise,
+        data: Tensor,
+        t: Tensor | float,
+        z: Tensor | LazyNoise | None,
+        mask: Tensor | bool | None,
+        needs_x_t: bool,
+        needs_velocity: bool,
     ) -> LoweredPath:
         if not _is_evaluated_in_kernel(self, t):
             return super().lower(noise, data, t, z, mask, needs_x_t, needs_velocity)
-        operands = {"data": data, "noise": noise, "t": t}
+        operands: dict[str, Operand] = {"data": data, "noise": noise, "t": t}
         if self.sigma_min:
             operands["sigma_min"] = self.sigma_min
         if z is not None or self.needs_z:
@@ -71,20 +80,20 @@ class LinearPath(ScheduledPath):
         return LINEAR_SPECS[self.is_reversed, self.sigma_min != 0, z is not None], operands
 
 
-def _is_evaluated_in_kernel(path: LinearPath, t: Any) -> bool:
+def _is_evaluated_in_kernel(path: Path, t: Tensor | float) -> TypeGuard[LinearPath]:
     """A kernel would round a float or float64 `t` to fp32 before it computes 1 - t."""
     return type(path) is LinearPath and isinstance(t, Tensor) and t.dtype is not float64
 
 
-def is_default_linear(path: Any, t: Any) -> bool:
-    """Whether `path` is `LinearPath()` in either direction, and so has no operand other than `t`."""
+def is_default_linear(path: Path, t: Tensor | float) -> bool:
+    """Returns whether `path` is `LinearPath()` in either direction, and so has no operand other than `t`."""
     return _is_evaluated_in_kernel(path, t) and not (path.sigma_min or path.needs_z)
 
 
 class _VariancePreservingPath(ScheduledPath):
     """A path with alpha^2 + beta^2 = 1."""
 
-    def _complement_alpha(self, schedule: Schedule) -> Any:
+    def _complement_alpha(self, schedule: Schedule) -> Coefficient:
         return schedule.beta * schedule.beta / (1 + schedule.alpha)
 
 
@@ -95,7 +104,7 @@ class CosinePath(_VariancePreservingPath):
     tensor([0.5000])
     """
 
-    def _schedule(self, progress: Any, one_minus_progress: Any) -> tuple:
+    def _schedule(self, progress: Coefficient, one_minus_progress: Coefficient) -> tuple[Coefficient, ...]:
         sin = get_math_module(progress).sin
         alpha, beta = sin(progress * _HALF_PI), sin(one_minus_progress * _HALF_PI)
         return alpha, beta, beta * _HALF_PI, alpha * -_HALF_PI
@@ -119,11 +128,11 @@ class PolynomialPath(ScheduledPath):
     def __init__(self, n: float) -> None:
         self.n = validate_number("n", n, 0, strict=True)
 
-    def _schedule(self, progress: Any, one_minus_progress: Any) -> tuple:
+    def _schedule(self, progress: Coefficient, one_minus_progress: Coefficient) -> tuple[Coefficient, ...]:
         n, alpha = self.n, progress**self.n
         d_alpha = progress ** (n - 1) * n if n >= 1 else divide(n, progress ** (1 - n))
         is_near_data = one_minus_progress < 0.25  # There, 1 - alpha would lose digits to cancellation.
-        beta: Any
+        beta: Coefficient
         if isinstance(progress, Tensor):
             log_alpha = one_minus_progress.clamp(max=0.5).neg().log1p() * n
             beta = torch.where(is_near_data, -log_alpha.expm1(), 1 - alpha)
@@ -131,7 +140,7 @@ class PolynomialPath(ScheduledPath):
             beta = abs(math.expm1(n * math.log1p(-one_minus_progress))) if is_near_data else 1 - alpha
         return alpha, beta, d_alpha, -d_alpha
 
-    def _complement_alpha(self, schedule: Schedule) -> Any:
+    def _complement_alpha(self, schedule: Schedule) -> Coefficient:
         return schedule.beta
 
 
@@ -144,7 +153,7 @@ class LinearVPPath(_VariancePreservingPath):
 
     schedule_type = UnitSchedule
 
-    def _schedule(self, progress: Any, one_minus_progress: Any) -> tuple:
+    def _schedule(self, progress: Coefficient, one_minus_progress: Coefficient) -> tuple[Coefficient, ...]:
         beta = get_math_module(progress).sqrt(one_minus_progress + one_minus_progress * progress)
         return progress, beta, 1.0, divide(-progress, beta)
 
@@ -173,7 +182,7 @@ class VPPath(_VariancePreservingPath):
         self.beta_min = validate_number("beta_min", beta_min, 0, strict=True)
         self.beta_max = validate_number("beta_max", beta_max, self.beta_min)
 
-    def _schedule(self, progress: Any, one_minus_progress: Any) -> tuple:
+    def _schedule(self, progress: Coefficient, one_minus_progress: Coefficient) -> tuple[Coefficient, ...]:
         math_module = get_math_module(one_minus_progress)
         half_rate = one_minus_progress * ((self.beta_max - self.beta_min) / 2) + self.beta_min / 2
         log_alpha = one_minus_progress * (half_rate * -0.5 - self.beta_min / 4)
@@ -203,10 +212,10 @@ class BridgePath(ScheduledPath):
     def __init__(self, sigma: float) -> None:
         self.sigma = validate_number("sigma", sigma, 0)
 
-    def _schedule(self, progress: Any, one_minus_progress: Any) -> tuple:
+    def _schedule(self, progress: Coefficient, one_minus_progress: Coefficient) -> tuple[Coefficient, ...]:
         return progress, one_minus_progress, 1.0, -1.0
 
-    def compute_z_coefficients(self, t: Any) -> tuple[Any, Any]:
+    def compute_z_coefficients(self, t: Tensor | float) -> tuple[Coefficient, Coefficient]:
         if not self.sigma:
             return 0.0, 0.0
         t, one_minus_t = self.compute_progress(t)[:: -1 if self.is_reversed else 1]

@@ -14,6 +14,9 @@ from fmkernels.paths.spec import LoweredPath, PathSpec
 
 PREDICTIONS = ("velocity", "data", "noise", "score")
 
+type Coefficient = Any
+"""A float, a tensor or a formula expression. mypy cannot type arithmetic that mixes the three."""
+
 _COEFFICIENTS_SPEC = PathSpec("coefficients")
 
 
@@ -23,10 +26,10 @@ class Schedule(NamedTuple):
     Each is a float, a tensor or a formula expression.
     """
 
-    alpha: Any
-    beta: Any
-    d_alpha: Any
-    d_beta: Any
+    alpha: Coefficient
+    beta: Coefficient
+    d_alpha: Coefficient
+    d_beta: Coefficient
 
 
 class UnitSchedule(Schedule):
@@ -42,10 +45,10 @@ class Path:
     # Pickles store these attribute names, and those in `_arguments`.
     is_reversed = False
     needs_z = False  # Whether x_t depends on the auxiliary noise `z`.
-    blur: float | None = None  # The `sigma` of `blurred`.
+    blur: float | None = None  # This is the `sigma` of `blurred`.
     _arguments: tuple[str, ...] = ()  # The attributes that a subclass sets, for copying and for repr.
 
-    manifold: Any = None  # Set by `GeodesicPath`.
+    manifold: Any = None  # `GeodesicPath` sets it to a manifold, or to a tuple or dict of them.
 
     def reversed(self) -> Self:
         """Swaps the direction of time, to noise at t=1 as in SD3, FLUX and diffusers. Every path has this.
@@ -55,7 +58,7 @@ class Path:
         """
         return self._replace(is_reversed=not self.is_reversed)
 
-    def schedule(self, t: Any) -> Schedule:
+    def schedule(self, t: Tensor | float) -> Schedule:
         """Evaluates the coefficients in x_t = alpha data + beta noise. Every affine path has this.
 
         Args:
@@ -73,29 +76,17 @@ class Path:
         """
         return validate_affine_path(self).compute_schedule(t)
 
-    def compute_progress(self, t: Any) -> tuple[Any, Any]:
-        """(progress, 1 - progress), where progress is 0 at the noise. Each is exact where it is small."""
+    def compute_progress(self, t: Tensor | float) -> tuple[Coefficient, Coefficient]:
+        """Returns the progress, 0 at the noise, and 1 - progress. Each is exact where it is small."""
         if isinstance(t, Tensor) and t.dtype is not torch.float32 and t.dtype is not torch.float64:
             t = t.float()
         return (1.0 - t, t) if self.is_reversed else (t, 1.0 - t)
 
-    def prepare_time(self, t: Any, like: Any) -> Any:
-        """Validates the type of `t`, and converts it for evaluating the path on tensors such as `like`.
-
-        This default suits user-defined functions, which take a tensor in the compute dtype.
-        """
-        validation.check_time_type("t", t)
-        validation.check_field("data", like)
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        if isinstance(t, Tensor):
-            return t.to(like.device if t.ndim == 0 else t.device, dtype)
-        return torch.ones((), dtype=dtype, device=like.device) * t
-
-    def check_prediction(self, prediction: str, t: Any) -> None:
+    def check_prediction(self, prediction: str, t: Tensor | float) -> None:
         """Raises ValueError if the target for `prediction` is undefined on this path, or at a float `t`."""
         validation.check_option("prediction", prediction, PREDICTIONS)
 
-    def check_z(self, z: Any, noise: Any) -> None:
+    def check_z(self, z: Tensor | LazyNoise | None, noise: Tensor | LazyNoise) -> None:
         """Raises ValueError unless `z` is given exactly if the path needs it, independently of `noise`."""
         if z is None:
             if self.needs_z:
@@ -111,7 +102,14 @@ class Path:
             )
 
     def lower(
-        self, noise: Any, data: Any, t: Any, z: Any, mask: Any, needs_x_t: bool, needs_velocity: bool
+        self,
+        noise: Tensor | LazyNoise,
+        data: Tensor,
+        t: Tensor | float,
+        z: Tensor | LazyNoise | None,
+        mask: Tensor | bool | None,
+        needs_x_t: bool,
+        needs_velocity: bool,
     ) -> LoweredPath:
         """Returns the spec and the operands from which a program computes x_t, the velocity or both.
 
@@ -119,12 +117,14 @@ class Path:
         """
         raise NotImplementedError
 
-    def _lower_endpoints(self, noise: Any, data: Any, t: Any, z: Any) -> LoweredPath:
+    def _lower_endpoints(
+        self, noise: Tensor | LazyNoise, data: Tensor, t: Tensor | float, z: Tensor | LazyNoise | None
+    ) -> LoweredPath:
         validation.check_time_type("t", t)
         self.check_z(z, noise)
         return PathSpec("endpoints", has_z=z is not None), {"data": data, "noise": noise, "t": t, "z": z}
 
-    def _replace(self, **changes: Any) -> Self:
+    def _replace(self, **changes: object) -> Self:
         other = object.__new__(type(self))  # torch 2.11 cannot compile copy.copy.
         for name in (*self._arguments, "is_reversed", "needs_z", "blur"):
             setattr(other, name, changes.get(name, getattr(self, name)))
@@ -151,12 +151,12 @@ class ScheduledPath(Path):
             raise ValueError(f"{self} already has a term in z, so it cannot be blurred")
         return self._replace(blur=validation.validate_number("sigma", sigma, 0), needs_z=True)
 
-    def _schedule(self, progress: Any, one_minus_progress: Any) -> tuple[Any, Any, Any, Any]:
-        """alpha, beta and their derivatives in `progress`, which is a float or a tensor."""
+    def _schedule(self, progress: Coefficient, one_minus_progress: Coefficient) -> tuple[Coefficient, ...]:
+        """Returns alpha, beta and their derivatives in `progress`, which is a float or a tensor."""
         raise NotImplementedError
 
-    def compute_schedule(self, t: Any) -> Schedule:
-        """`schedule`, also for a path that has a term in z."""
+    def compute_schedule(self, t: Coefficient) -> Schedule:
+        """Evaluates `schedule`, also for a path that has a term in z."""
         alpha, beta, d_alpha, d_beta = self._schedule(*self.compute_progress(t))
         if self.is_reversed:
             d_alpha, d_beta = -d_alpha, -d_beta
@@ -166,23 +166,23 @@ class ScheduledPath(Path):
         """Returns the schedule with the same alpha and with beta = 1 - alpha, which a geodesic follows."""
         return Schedule(schedule.alpha, self._complement_alpha(schedule), schedule.d_alpha, -schedule.d_alpha)
 
-    def _complement_alpha(self, schedule: Schedule) -> Any:
+    def _complement_alpha(self, schedule: Schedule) -> Coefficient:
         """Returns 1 - alpha. A subclass derives it from beta where that avoids cancellation near the data."""
         return 1 - schedule.alpha
 
-    def compute_z_coefficients(self, t: Any) -> tuple[Any, Any]:
-        """gamma and its derivative in t."""
+    def compute_z_coefficients(self, t: Tensor | float) -> tuple[Coefficient, Coefficient]:
+        """Returns gamma and its derivative in t."""
         return self.blur or 0.0, 0.0
 
-    def prepare_time(self, t: Any, like: Any) -> Any:
-        """A float stays a float, so that the coefficients are computed in double precision on the host."""
+    def prepare_time(self, t: Tensor | float, like: Tensor) -> Tensor | float:
+        """Validates the type of `t`. A float stays one, so that the host computes in double precision."""
         validation.check_time_type("t", t)
         if isinstance(t, Tensor):
             return t.double() if getattr(like, "dtype", None) is torch.float64 else t
         # torch.compile would recompile for each float that is passed to `math`.
         return torch.ones((), dtype=torch.float64) * t if torch.compiler.is_compiling() else float(t)
 
-    def check_prediction(self, prediction: str, t: Any) -> None:
+    def check_prediction(self, prediction: str, t: Tensor | float) -> None:
         super().check_prediction(prediction, t)
         if prediction == "score" and is_endpoint(t):
             validation.check_time_type("t", t)
@@ -191,20 +191,28 @@ class ScheduledPath(Path):
                     f"the score is infinite at t={t}, where x_t has no noise; use a t inside (0, 1)"
                 )
 
-    def lower_schedule(self, t: Any, like: Any) -> LoweredPath:
-        """The spec and the coefficient operands of alpha and beta, for fields such as `like`."""
+    def lower_schedule(self, t: Tensor | float, like: Tensor) -> LoweredPath:
+        """Returns the spec and the coefficient operands of alpha and beta, for fields such as `like`."""
         return _COEFFICIENTS_SPEC, {"t": t, **self._compute_coefficients(self.prepare_time(t, like))}
 
     def lower(
-        self, noise: Any, data: Any, t: Any, z: Any, mask: Any, needs_x_t: bool, needs_velocity: bool
+        self,
+        noise: Tensor | LazyNoise,
+        data: Tensor,
+        t: Tensor | float,
+        z: Tensor | LazyNoise | None,
+        mask: Tensor | bool | None,
+        needs_x_t: bool,
+        needs_velocity: bool,
     ) -> LoweredPath:
         if not (needs_x_t or needs_velocity):
             return self._lower_endpoints(noise, data, t, z)
         self.check_z(z, noise)
         time = self.prepare_time(t, data)
         coefficients = self._compute_coefficients(time)
-        is_loss_only = mask is not None and isinstance(time, Tensor) and any_requires_grad(coefficients)
-        if is_loss_only:
+        is_loss_only = False
+        if mask is not None and isinstance(time, Tensor) and any_requires_grad(coefficients):
+            is_loss_only = True
             validation.check_field("data", data)
             coefficients = self._compute_coefficients(replace_masked_times(time, mask, data, 0.5))
         operands = {"data": data, "noise": noise, "t": t, **coefficients}
@@ -216,7 +224,7 @@ class ScheduledPath(Path):
         has_z_velocity = isinstance(d_gamma, Tensor) or bool(d_gamma != 0)
         return PathSpec("coefficients", False, False, z is not None, has_z_velocity, is_loss_only), operands
 
-    def _compute_coefficients(self, t: Any) -> dict[str, Any]:
+    def _compute_coefficients(self, t: Tensor | float) -> dict[str, Coefficient]:
         alpha, beta, d_alpha, d_beta = self.compute_schedule(t)
         coefficients = {"alpha": alpha, "beta": beta, "d_alpha": d_alpha, "d_beta": d_beta}
         if self.needs_z:
@@ -224,7 +232,7 @@ class ScheduledPath(Path):
         return coefficients
 
 
-def any_requires_grad(coefficients: dict[str, Any]) -> bool:
+def any_requires_grad(coefficients: dict[str, Coefficient]) -> bool:
     if is_functorch_active():  # A tensor under vmap hides whether an outer transform differentiates it.
         return True
     return True in [isinstance(x, Tensor) and x.requires_grad for x in coefficients.values()]
@@ -235,17 +243,17 @@ def _have_same_seed(a: LazyNoise, b: LazyNoise) -> bool:
     return a.seed is b.seed or (can_read_values(a.seed, b.seed) and a.seed.equal(b.seed))
 
 
-def is_endpoint(t: Any) -> bool:
-    """Whether `t` is the number 0 or 1, at which the host can check that a formula is defined."""
+def is_endpoint(t: Tensor | float) -> bool:
+    """Returns whether `t` is the number 0 or 1, at which the host can check that a formula is defined."""
     return not isinstance(t, Tensor) and not torch.compiler.is_compiling() and t in (0, 1)
 
 
-def check_path(path: Any) -> None:
+def check_path(path: object) -> None:
     if not isinstance(path, Path):
         raise TypeError(f"path must be a path such as LinearPath(); got {validation.describe_type(path)}")
 
 
-def validate_affine_path(path: Any) -> ScheduledPath:
+def validate_affine_path(path: Path) -> ScheduledPath:
     """Returns `path` if it has the form alpha(t) data + beta(t) noise, and raises otherwise."""
     check_path(path)
     if path.needs_z or not isinstance(path, ScheduledPath):

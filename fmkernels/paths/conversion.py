@@ -1,25 +1,25 @@
 """The weights that convert one prediction type into another."""
 
 import math
-from typing import Any
 
 from fmkernels.ops import validation
 from fmkernels.ops.scalars import divide_or_zero, is_zero, nan_where, reciprocal
-from fmkernels.paths.base import PREDICTIONS, Schedule, UnitSchedule
+from fmkernels.paths.base import PREDICTIONS, Coefficient, Schedule, UnitSchedule
 
 
-def _solve_for_endpoint(own: Any, other: Any, d_own: Any, d_other: Any) -> tuple[Any, Any]:
-    """Solves x_t and the velocity for the endpoint (data or noise) whose coefficient in x_t is `own`."""
-    determinant = d_own * other - d_other * own
-    # At a stationary point the velocity has no information, but x_t is this endpoint if `other` is 0.
+def _solve_for_endpoint(schedule: Schedule) -> tuple[Coefficient, Coefficient]:
+    """Solves x_t and the velocity for the endpoint whose coefficient in x_t is `schedule.alpha`."""
+    alpha, beta, d_alpha, d_beta = schedule
+    determinant = d_alpha * beta - d_beta * alpha
+    # At a stationary point the velocity has no information, but x_t is this endpoint if beta is 0.
     is_stationary = is_zero(determinant)
     return (
-        divide_or_zero(other, determinant) + nan_where(is_stationary * (1 - is_zero(other))),
-        divide_or_zero(-d_other, determinant) + divide_or_zero(is_stationary, own),
+        divide_or_zero(beta, determinant) + nan_where(is_stationary * (1 - is_zero(beta))),
+        divide_or_zero(-d_beta, determinant) + divide_or_zero(is_stationary, alpha),
     )
 
 
-def _compute_weights(schedule: Schedule, source: str, to: str) -> tuple[Any, Any]:
+def _compute_weights(schedule: Schedule, source: str, to: str) -> tuple[Coefficient, Coefficient]:
     alpha, beta, d_alpha, d_beta = schedule
     if source == to:
         return 1.0, 0.0
@@ -37,18 +37,19 @@ def _compute_weights(schedule: Schedule, source: str, to: str) -> tuple[Any, Any
         scale = -reciprocal(beta)
         return scale * value_weight, scale * x_t_weight
 
-    by_endpoint = {"data": (alpha, beta, d_alpha, d_beta), "noise": (beta, alpha, d_beta, d_alpha)}
+    # The formulas below are written for the data. Those for the noise swap the two coefficients.
+    if (to if source == "velocity" else source) == "noise":
+        alpha, beta, d_alpha, d_beta = beta, alpha, d_beta, d_alpha
     if source == "velocity":
-        return _solve_for_endpoint(*by_endpoint[to])
-    own, other, d_own, d_other = by_endpoint[source]
-    inverse = reciprocal(other)
+        return _solve_for_endpoint(Schedule(alpha, beta, d_alpha, d_beta))
+    inverse = reciprocal(beta)
     if to == "velocity":
-        return d_own - own * (d_other * inverse), d_other * inverse
-    return -own * inverse, inverse
+        return d_alpha - alpha * (d_beta * inverse), d_beta * inverse
+    return -alpha * inverse, inverse
 
 
-def compute_conversion_weights(schedule: Schedule, source: str, to: str) -> tuple[Any, Any]:
-    """(a, b) such that a value + b x_t is the `to` prediction, where `value` is the `source` prediction.
+def compute_conversion_weights(schedule: Schedule, source: str, to: str) -> tuple[Coefficient, Coefficient]:
+    """Returns (a, b) such that a value + b x_t is the `to` prediction, for the `source` prediction `value`.
 
     The schedule holds floats, tensors or expressions. Where the conversion is undefined, floats raise
     ValueError, and the other types give non-finite weights.

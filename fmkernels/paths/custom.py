@@ -1,7 +1,7 @@
 """Paths that the user writes as functions, differentiated in t by forward-mode autodiff."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from fmkernels._torch_compat import is_forward_ad_active, is_functorch_active
 from fmkernels.ops import validation
+from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.operands import align_left, to_compute_dtype, to_saveable
-from fmkernels.paths.base import Path, ScheduledPath
+from fmkernels.paths.base import Coefficient, Path, ScheduledPath
 from fmkernels.paths.masking import replace_masked_times, to_mask_tensor
 from fmkernels.paths.spec import LoweredPath, PathSpec
 
@@ -18,7 +19,7 @@ _ENDPOINT_OFFSET = 2.0**-24
 
 
 def evaluate_with_derivative(function: Callable[[Tensor], Any], t: Tensor) -> Any:
-    """function(t), and its Jacobian-vector product with a tangent of ones."""
+    """Returns function(t), and its Jacobian-vector product with a tangent of ones."""
     t = to_saveable(t).contiguous()
     if torch.compiler.is_compiling() or is_functorch_active():
         return torch.func.jvp(function, (t,), (torch.ones_like(t),))
@@ -30,7 +31,17 @@ def evaluate_with_derivative(function: Callable[[Tensor], Any], t: Tensor) -> An
     return torch.func.jvp(function, (t,), (torch.ones_like(t),))
 
 
-def _validate_coefficient(name: str, value: Any, t: Tensor) -> Tensor:
+def _to_time_tensor(t: Tensor | float, like: Tensor) -> Tensor:
+    """User-defined functions take their times as a tensor in the compute dtype of `like`."""
+    validation.check_time_type("t", t)
+    validation.check_field("data", like)
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    if isinstance(t, Tensor):
+        return t.to(like.device if t.ndim == 0 else t.device, dtype)
+    return torch.ones((), dtype=dtype, device=like.device) * t
+
+
+def _validate_coefficient(name: str, value: object, t: Tensor) -> Tensor:
     if not isinstance(value, Tensor) or not value.is_floating_point():
         raise TypeError(
             f"{name}(t) must return a floating-point tensor; got {validation.describe_type(value)}"
@@ -64,15 +75,15 @@ class AffinePath(ScheduledPath):
         validation.check_callable("beta", beta)
         self.alpha, self.beta = alpha, beta
 
-    def prepare_time(self, t: Any, like: Any) -> Any:
-        return Path.prepare_time(self, t, like)
+    def prepare_time(self, t: Tensor | float, like: Tensor) -> Tensor | float:
+        return _to_time_tensor(t, like)
 
     def _call_functions(self, t: Tensor) -> tuple[Tensor, Tensor]:
         return _validate_coefficient("alpha", self.alpha(t), t), _validate_coefficient(
             "beta", self.beta(t), t
         )
 
-    def _schedule(self, progress: Any, one_minus_progress: Any) -> tuple:
+    def _schedule(self, progress: Coefficient, one_minus_progress: Coefficient) -> tuple[Coefficient, ...]:
         if isinstance(progress, Tensor):
             # Autocast would run a learned schedule in 16 bits.
             with torch.autocast(progress.device.type, enabled=False):
@@ -112,7 +123,7 @@ class CurvePath(Path):
         if self.needs_z and not _accepts_arguments(signature, 4):
             raise TypeError(f"gamma must take (t, noise, data) or (t, noise, data, z); it takes {signature}")
 
-    def check_prediction(self, prediction: str, t: Any) -> None:
+    def check_prediction(self, prediction: str, t: Tensor | float) -> None:
         super().check_prediction(prediction, t)
         if prediction == "score":
             raise ValueError(
@@ -120,14 +131,21 @@ class CurvePath(Path):
             )
 
     def lower(
-        self, noise: Any, data: Any, t: Any, z: Any, mask: Any, needs_x_t: bool, needs_velocity: bool
+        self,
+        noise: Tensor | LazyNoise,
+        data: Tensor,
+        t: Tensor | float,
+        z: Tensor | LazyNoise | None,
+        mask: Tensor | bool | None,
+        needs_x_t: bool,
+        needs_velocity: bool,
     ) -> LoweredPath:
         if not (needs_x_t or needs_velocity):
             return self._lower_endpoints(noise, data, t, z)
-        time = self.prepare_time(t, data)
+        time = _to_time_tensor(t, data)
         self.check_z(z, noise)
         named_inputs = {"noise": noise, "data": data} if z is None else {"noise": noise, "data": data, "z": z}
-        check_path_inputs(named_inputs, time)
+        _check_inputs(named_inputs, time)
         inputs = to_compute_dtype(*map(to_saveable, named_inputs.values()))
         if mask is not None:
             # gamma may mix elements, so a masked value changes only where it would give a NaN gradient.
@@ -155,8 +173,8 @@ class CurvePath(Path):
         return x_t
 
 
-def check_path_inputs(named_inputs: dict[str, Any], t: Tensor | float) -> None:
-    """For a path that computes with torch ops: each input matches "data", and `t` aligns with it."""
+def _check_inputs(named_inputs: Mapping[str, Tensor | LazyNoise], t: Tensor | float) -> None:
+    """Checks that each input has the shape and device of "data", and that `t` aligns with it."""
     data = named_inputs["data"]
     for name, value in named_inputs.items():
         validation.check_field(name, value)

@@ -4,8 +4,6 @@ Autograd multiplies an excluded element's zero gradient by the path's derivative
 endpoint. The resulting NaN would reach `t` and every parameter of a learned path.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -13,8 +11,8 @@ from fmkernels.ops import validation
 from fmkernels.ops.operands import align_left, to_saveable
 
 
-def to_mask_tensor(mask: Any, like: Any) -> Tensor:
-    """`mask` as a boolean tensor on `like`'s device, with `like`'s number of dimensions."""
+def to_mask_tensor(mask: Tensor | bool, like: Tensor) -> Tensor:
+    """Returns `mask` as a boolean tensor on `like`'s device, with `like`'s number of dimensions."""
     if not (mask.dtype is torch.bool if isinstance(mask, Tensor) else isinstance(mask, bool)):
         raise TypeError(
             f"mask must be boolean; got {validation.describe_type(mask)}. Pass a soft mask as weight."
@@ -27,8 +25,8 @@ def to_mask_tensor(mask: Any, like: Any) -> Tensor:
     return align_left(to_saveable(mask).to(like.device), like)
 
 
-def replace_masked_times(t: Tensor, mask: Any, like: Any, replacement: Tensor | float) -> Tensor:
-    """`t`, with `replacement` for each time that applies to no element of `like` that `mask` selects."""
+def replace_masked_times(t: Tensor, mask: Tensor | bool, like: Tensor, replacement: Tensor | float) -> Tensor:
+    """Returns `t`, with `replacement` for each time that applies to no selected element of `like`."""
     validation.check_alignment("t", t.shape, "data", like.shape)
     is_selected = to_mask_tensor(mask, like)
     for dim, size in enumerate(align_left(t, like).shape):

@@ -1,17 +1,15 @@
 """The timestep shift of SD3 and FLUX."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fmkernels.ops import validation
 from fmkernels.ops.operands import to_saveable
 from fmkernels.ops.scalars import get_math_module
-from fmkernels.paths.base import Path, check_path
+from fmkernels.paths.base import Coefficient, Path, check_path
 
 
-def shift_time(t: Any, shift: Tensor | float, path: Path | None) -> Any:
+def shift_time(t: Tensor | float, shift: Tensor | float, path: Path | None) -> Coefficient:
     """Maps the noise level s to shift s / (1 + (shift - 1) s). Both endpoints are exact fixed points.
 
     Args:
@@ -44,7 +42,7 @@ def shift_time(t: Any, shift: Tensor | float, path: Path | None) -> Any:
     return torch.where((t >= 0) & (t <= 1), shifted, torch.nan) if isinstance(t, Tensor) else shifted
 
 
-def flux_shift(tokens: Tensor | int) -> Any:
+def flux_shift(tokens: Tensor | int) -> Coefficient:
     """Returns FLUX's shift exp(mu), where mu is linear in the token count: 0.5 at 256 and 1.15 at 4096.
 
     Args:

@@ -15,11 +15,11 @@ class PathSpec(NamedTuple):
     """
 
     kind: Literal["linear", "coefficients", "precomputed", "endpoints"]
-    is_reversed: bool = False  # Only for "linear". Other kinds have the direction in their operands.
-    has_sigma_min: bool = False  # Only for "linear".
+    is_reversed: bool = False  # Only "linear" reads it. Other kinds have the direction in their operands.
+    has_sigma_min: bool = False  # Only "linear" reads it.
     has_z: bool = False  # x_t has the term gamma z.
     has_z_velocity: bool = False  # The velocity has the term d_gamma z.
-    is_loss_only: bool = False  # The operands serve a loss, but x_t and the target need their own pass.
+    is_loss_only: bool = False  # The operands are masked, so x_t and the target need their own pass.
 
 
 type LoweredPath = tuple[PathSpec, dict[str, Any]]

@@ -9,17 +9,17 @@ NOISE, DATA, Z, T = field("noise"), field("data"), field("z"), time("t")
 
 
 def build_schedule(spec: PathSpec) -> Schedule:
-    """alpha, beta and their derivatives, for a spec of kind "linear" or "coefficients"."""
+    """Returns alpha, beta and their derivatives, for a spec of kind "linear" or "coefficients"."""
     if spec.kind != "linear":
         return Schedule(*map(coefficient, Schedule._fields))
     path = LinearPath()
     path.is_reversed = spec.is_reversed
     path.sigma_min = coefficient("sigma_min") if spec.has_sigma_min else 0.0
-    return path.schedule(T)
+    return path.compute_schedule(T)
 
 
 def build_noise_level(spec: PathSpec) -> Expr:
-    """1 - progress. Unless the kind is "linear", the caller supplies it as the operand "noise_level"."""
+    """Returns 1 - progress. Unless the kind is "linear", that is the operand "noise_level"."""
     if spec.kind != "linear":
         return coefficient("noise_level")
     return T if spec.is_reversed else 1.0 - T
@@ -46,5 +46,5 @@ def build_velocity(spec: PathSpec, noise: Expr = NOISE, data: Expr = DATA, z: Ex
 
 
 def get_checked_inputs(spec: PathSpec) -> list[Expr]:
-    """The caller's arguments, which a program validates even if it does not read them."""
+    """Returns the caller's arguments, which a program validates even if it does not read them."""
     return [NOISE, DATA, T, Z] if spec.has_z else [NOISE, DATA, T]

@@ -115,7 +115,8 @@ class ManifoldLeaf(Leaf):
     ) -> Tensor:
         """Applies guidance whose statistics or scale do not fit a program on single points."""
         assert self.guidance is not None
-        spec, directions = self._manifold.get_spec("x", x, *outputs.values()), []
+        spec = self._manifold.get_spec("x", x, *outputs.values())
+        directions: list[Tensor] = []
         for name, output in outputs.items():
             to_direction = step_programs.build_direction_program(spec, name, self._flow.prediction)
             directions += self._manifold.run_program(spec, to_direction, {"x": x, name: output})

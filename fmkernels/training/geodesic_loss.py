@@ -15,6 +15,7 @@ from fmkernels.manifolds.programs import build_residual, build_residual_program
 from fmkernels.ops import run, validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.operands import align_left
+from fmkernels.ops.results import Operands
 from fmkernels.paths.base import any_requires_grad
 from fmkernels.paths.masking import replace_masked_times
 from fmkernels.paths.spec import PathSpec
@@ -55,7 +56,7 @@ def make_terms_like(pred: Tensor, data: Tensor, path: GeodesicPath, prediction: 
     return pred if pred.shape == tangent_shape else pred.new_empty(()).expand(tangent_shape)
 
 
-def _to_point_options(loss: LossOptions, batch_rank: int) -> dict[str, Tensor | float] | None:
+def _to_point_options(loss: LossOptions, batch_rank: int) -> Operands | None:
     """Returns the options without the axis of the components, or None if one of them varies along it."""
     options = {}
     for name, value in loss.operands.items():
@@ -83,7 +84,8 @@ def compute_geodesic_loss(
         path.manifold,
         loss.spec.weighting,
     )
-    t, mask, terms_like = path.to_point_times(t, data), loss.operands.get("mask"), loss.operands["pred"]
+    loss_operands: Operands = loss.operands
+    t, mask, terms_like = path.to_point_times(t, data), loss_operands.get("mask"), loss_operands["pred"]
     path_spec, schedule = path.lower_progress(spec, t, data)
     if (
         mask is not None

@@ -11,6 +11,7 @@ from torch import Tensor
 from fmkernels.manifolds.geodesic import GeodesicPath
 from fmkernels.ops import run, validation
 from fmkernels.ops.lazy import LazyNoise
+from fmkernels.ops.results import Operands
 from fmkernels.paths import LINEAR, Path, check_path
 from fmkernels.paths.affine import is_default_linear
 from fmkernels.paths.spec import LoweredPath, PathSpec
@@ -45,8 +46,9 @@ def _lower_loss(
     is_velocity = prediction == "velocity"
     if not is_velocity:
         path.check_prediction(prediction, t)
-    path_spec, operands = path.lower(noise, data, t, z, loss.operands.get("mask"), needs_x_t, is_velocity)
-    operands.update(loss.operands)
+    loss_operands: Operands = loss.operands
+    path_spec, operands = path.lower(noise, data, t, z, loss_operands.get("mask"), needs_x_t, is_velocity)
+    operands.update(loss_operands)
     weighting = loss.spec.weighting
     if weighting == "adaptive":
         build_program = functools.partial(build_flow_matching_program, path_spec, prediction)

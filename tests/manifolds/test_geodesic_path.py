@@ -242,3 +242,24 @@ def test_product_path_gives_its_factors():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.eye(3)[:2])
+
+
+@pytest.mark.parametrize("name", ["sphere", "hyperball", "matrix", "ball"])
+@pytest.mark.parametrize("shape", [(2,), (2, 4, 1), (1, 4, -1)], ids=["sample", "point", "component"])
+def test_loss_options_align_with_the_tangent_vectors(name, shape):
+    path, (noise, data) = fm.GeodesicPath(CASES[name].manifold), CASES[name].sample_points(2, 2, 4)
+    pred = torch.randn(path.manifold.get_tangent_shape(data.shape))
+    weight = torch.rand([pred.shape[-1] if size == -1 else size for size in shape])
+    options = {
+        "weight": weight,
+        "mask": weight < 0.8,
+        "penalty": "huber",
+        "delta": weight,
+        "weighting": "jit",
+    }
+    for reduction in ("sample", "none"):
+        actual, expected = [
+            ops.flow_matching_loss(pred, noise, data, t, path=path, reduction=reduction, **options)
+            for ops, t in ((fm, torch.full((2, 1, 1), 0.3)), (fm.reference, 0.3))
+        ]
+        assert_close(actual, expected, rtol=1e-4, atol=1e-5)
