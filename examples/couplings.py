@@ -74,7 +74,10 @@ class ConditionalNetwork(nn.Module):
 
 
 def train_conditional_network(steps, name):
-    network, flow = ConditionalNetwork(), fm.FlowMatching(coupling="independent" if name == "independent" else "ot")
+    network, flow = (
+        ConditionalNetwork(),
+        fm.FlowMatching(coupling="independent" if name == "independent" else "ot"),
+    )
     optimizer = torch.optim.Adam(network.parameters(), lr=1e-2, fused=True)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in trange(steps, desc="training"):

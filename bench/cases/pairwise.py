@@ -9,6 +9,7 @@ from bench.harness import OURS, Case, Target, Workload
 
 PAIR, FIT, SINKHORN = "SemiDiscreteCoupling.pair", "SemiDiscreteCoupling.fit", "10 Sinkhorn iterations"
 DENSE, FLASH_TF32, FLASH_FP32 = "dense fp32", "flash-sinkhorn, TF32", "flash-sinkhorn, fp32"
+PLAN, POT = "sinkhorn_plan", "POT, float64"
 SINKHORN_REG, SINKHORN_ITERATIONS = 5.0, 10
 
 
@@ -113,6 +114,24 @@ def build_sinkhorn(batch_size, dimension, device):
     return Workload(implementations, check_result)
 
 
+def build_plan(batch_size, dimension, device):
+    import ot
+
+    noise, data = torch.randn(2, batch_size, dimension, device=device)
+    weights = noise.new_full((batch_size,), 1 / batch_size, dtype=torch.float64)
+
+    def solve_with_pot():
+        """POT bounds the norm of a marginal's absolute error. This threshold allows 1e-4 in each entry."""
+        cost = torch.cdist(noise.double(), data.double()).square_()
+        return ot.sinkhorn(weights, weights, cost, SINKHORN_REG, stopThr=1e-4 / batch_size**0.5)
+
+    def check_result(_, plan):
+        assert abs((plan.float() @ data * noise).sum() / dimension - 0.35) < 0.05
+
+    implementations = {OURS: lambda: fm.sinkhorn_plan(noise, data, reg=SINKHORN_REG), POT: solve_with_pot}
+    return Workload(implementations, check_result)
+
+
 def make_case(operation, build, sizes, baselines, device_type):
     label = " x ".join(f"{size:,}" for size in sizes)
     return Case(operation, label, baselines, functools.partial(build, *sizes), [device_type])
@@ -125,9 +144,12 @@ DIGITS_FIT = Case(FIT, "digits, 1,797 x 64", [DENSE], build_fit)
 CASES = [
     CPU_PAIR,
     make_case(PAIR, build_pair, (256, 20_000, 300), [DENSE], "cpu"),
+    make_case(PAIR, build_pair, (64, 5000, 3072), [DENSE], "cpu"),
     GPU_PAIR,
     make_case(PAIR, build_pair, (256, 50_000, 3072), [DENSE], "cuda"),
     make_case(SINKHORN, build_sinkhorn, (4096, 64), [DENSE], "cpu"),
+    make_case(SINKHORN, build_sinkhorn, (256, 64), [DENSE], "cpu"),
+    *(make_case(PLAN, build_plan, (size, 64), [POT], "cpu") for size in (256, 1024)),
     GPU_SINKHORN,
     DIGITS_FIT,
 ]

@@ -13,6 +13,7 @@ Mode = Literal["argmax", "logsumexp", "mean", "draw"]
 _CPU_TILE_ELEMENTS, _GPU_TILE_ELEMENTS = 2**21, 2**23
 _CPU_TILE_KEYS, _GPU_TILE_KEYS = 2**11, 2**13
 _ARGMAX_SEGMENT = 128
+_SMALL_TILE_ELEMENTS = 2**15
 _MIN_EXPONENT = -120.0  # exp2 is slow where its result is subnormal.
 
 
@@ -119,10 +120,26 @@ def _generate_uniforms(seed: Tensor, query_count: int) -> Tensor:
     return ((bits + 0.5).float() * 2.0**-32).clamp_(max=1 - 2.0**-24)
 
 
+def _reduce_one_tile(scores: PairwiseScores, mode: str, seed: Tensor | None) -> PairwiseResult:
+    """Reads the keys in place. For few queries, a copy with the bias appended costs more than the scores."""
+    keys, result = scores.keys, allocate_result(scores.queries, mode)
+    tile = torch.addmm(scores.bias.to(keys.dtype), scores.queries.to(keys.dtype), keys.T)
+    if scores.query_groups is not None and scores.key_groups is not None:
+        tile.masked_fill_(scores.query_groups[:, None] != scores.key_groups, -math.inf)
+    if mode == "argmax":
+        maximum, key_index = tile.max(1)
+        return result._replace(maximum=maximum.to(result.maximum.dtype), key_index=key_index)
+    _reduce_softmax(tile, keys, tile if seed is None else _generate_uniforms(seed, len(tile)), mode, result)
+    return result
+
+
 def reduce_by_matmul(scores: PairwiseScores, mode: str, seed: Tensor | None) -> PairwiseResult:
     """Reduces over one chunk of keys, already centered and in the matmul's dtype, in tiles of queries."""
     queries, keys = scores.queries, scores.keys
     key_count, dimension = keys.shape
+    is_small = len(queries) <= dimension or len(queries) * key_count <= _SMALL_TILE_ELEMENTS
+    if is_small and scores.bias_scale is None:
+        return _reduce_one_tile(scores, mode, seed)
     # The bias is one more column of the matmul.
     padding = -key_count % _ARGMAX_SEGMENT if mode == "argmax" and key_count > _ARGMAX_SEGMENT else 0
     extended_keys = keys.new_zeros(key_count + padding, dimension + 1)

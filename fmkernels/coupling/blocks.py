@@ -15,24 +15,25 @@ from fmkernels.coupling.validation import check_point_count
 type BlockSolver = Callable[[PairingBatch, list[int]], Tensor]
 """Maps a batch and its blocks' row offsets to the noise index of each data row [B].
 
-The batch has no groups, and at most one tensor of conditions, which `embed_conditions` made.
+The solver ignores `groups`. There is at most one tensor of conditions, which `embed_conditions` made.
 """
 
 
 def pair_within_blocks(solve_blocks: BlockSolver, batch: PairingBatch) -> Tensor:
     """Pairs a validated batch. A block is up to `chunk` consecutive members of one group."""
-    size, device = len(batch.first_data), batch.first_data.device
+    size, device = batch.first_data.shape[0], batch.first_data.device
     if not any(factor.data.numel() for factor in batch.factors):
         return torch.arange(size, device=device)
     order, offsets = _split_into_blocks(batch.groups, size, batch.chunk or size)
     largest_size = max(end - start for start, end in itertools.pairwise(offsets))
     check_point_count("data" if batch.groups is None else "the largest of groups", largest_size)
 
-    conditions = [embed_conditions(batch.conditions)] if batch.conditions else []
-    if conditions and _may_have_equal_rows(conditions[0]):
-        labels = _label_blocks_and_classes(conditions[0], order, offsets, batch.eligible_fraction)
-        order, offsets = _split_into_blocks(labels.to(device), size, size)
-    batch = dataclasses.replace(batch, groups=None, conditions=conditions)
+    if batch.conditions:
+        features = embed_conditions(batch.conditions)
+        batch = dataclasses.replace(batch, conditions=[features])
+        if _may_have_equal_rows(features):
+            labels = _label_blocks_and_classes(features, order, offsets, batch.eligible_fraction)
+            order, offsets = _split_into_blocks(labels.to(device), size, size)
     if order is None:
         return solve_blocks(batch, offsets).to(device)
     index = solve_blocks(batch.map_tensors(lambda x: x.index_select(0, order.to(x.device))), offsets)
@@ -43,10 +44,10 @@ def _split_into_blocks(
     labels: Tensor | None, size: int, max_block_size: int
 ) -> tuple[Tensor | None, list[int]]:
     """Returns the order of the rows that makes each block consecutive, and the blocks' offsets in it."""
-    order, label_counts = None, [size]
-    if labels is not None:
-        labels, order = labels.sort(stable=True)
-        label_counts = labels.unique_consecutive(return_counts=True)[1].tolist()
+    if labels is None:
+        return None, [*range(0, size, max_block_size), size]
+    labels, order = labels.sort(stable=True)
+    label_counts = labels.unique_consecutive(return_counts=True)[1].tolist()
     ranges = itertools.pairwise(itertools.accumulate(label_counts, initial=0))
     return order, [*(offset for start, end in ranges for offset in range(start, end, max_block_size)), size]
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 def flatten_points(points: Tensor) -> Tensor:
     """Reshapes [B, ...] to [B, D], and detaches it."""
-    return points.detach().reshape(points.shape[0], math.prod(points.shape[1:]))
+    points = points.detach()
+    return points if points.ndim == 2 else points.reshape(points.shape[0], math.prod(points.shape[1:]))
 
 
 def to_float64(values: Tensor) -> Tensor:
@@ -60,10 +61,11 @@ def compute_expanded_distances(
 def compute_entropic_costs(rows: Tensor, columns: Tensor, reg: float) -> Tensor:
     """Returns product costs, or squared distances if the products' error is significant beside `reg`."""
     cost = compute_product_costs(rows, columns)
-    if cost.abs().median() <= 1e9 * reg:
+    magnitude = cost[:: max(1, len(cost) // 32)].abs().median()
+    if magnitude <= 1e9 * reg:
         return cost
     distances = compute_squared_distances(rows, columns)
-    return distances if distances.amin(1).median() < cost.abs().median() else cost
+    return distances if distances.amin(1).median() < magnitude else cost
 
 
 def has_cancellation(rows: Tensor, paired_columns: Tensor) -> bool:

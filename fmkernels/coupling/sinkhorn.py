@@ -22,7 +22,7 @@ from fmkernels.coupling.sinkhorn_iteration import (
     solve_to_tolerance,
     warn_if_not_converged,
 )
-from fmkernels.coupling.sinkhorn_problems import DenseProblem, MatrixFreeProblem
+from fmkernels.coupling.sinkhorn_problems import DenseProblem, MatrixFreeProblem, SmallProblem
 from fmkernels.ops.tracing import can_read_values
 from fmkernels.ops.validation import check_count, check_generator, validate_number
 
@@ -31,6 +31,7 @@ TOLERANCE, MAX_ITERATIONS = 1e-4, 10_000
 MAX_DENSE_PAIRS_POINTS = 2048
 """Up to this batch size, `sinkhorn_pairs` converges faster with a stored matrix, which takes 32 MiB."""
 
+_MAX_SMALL_PROBLEM_POINTS = 384
 _MAX_WEIGHT_SAMPLES = 1024  # Without a stored matrix, this many rows decide the conditions' weight.
 
 
@@ -51,7 +52,7 @@ def compute_entropic_plan(
     """Computes `sinkhorn_plan` for any float64 cost matrix [n, m]."""
     problem = DenseProblem(cost, condition_cost)
     solution = solve_to_tolerance(problem, reg, tolerance, max_iterations)
-    transport_plan = problem.compute_log_plan(solution.column_potential, reg)[0].exp_() / cost.shape[1]
+    transport_plan = problem.compute_plan(solution.column_potential, reg)[0].div_(cost.shape[1])
     if warn:
         error = float((transport_plan.sum(1) * len(cost) - 1).abs().max())
         warn_if_not_converged(error, tolerance, solution.iteration_count)
@@ -223,9 +224,12 @@ def sinkhorn_pairs(
         # An extreme reg would overflow float32, and an unchecked weight of the conditions may exhaust it.
         if not 1e-30 < reg < 1e30 or (condition_list and not is_readable):
             dtype = torch.float64
-        problem = MatrixFreeProblem(noise, data, dtype, condition_cost)
+        is_small = is_readable and data.is_cpu and len(data) <= _MAX_SMALL_PROBLEM_POINTS
+        is_small = is_small and iterations is not None and backends.get_forced_backend() != "triton"
+        make_problem = SmallProblem if is_small else MatrixFreeProblem
+        problem = make_problem(noise, data, dtype, condition_cost)
         if is_readable and not problem.estimate_rounding_error() / reg <= tolerance / 2:
-            problem = MatrixFreeProblem(noise, data, torch.float64, condition_cost)
+            problem = make_problem(noise, data, torch.float64, condition_cost)
         if iterations is None:
             row_potential = _converge_matrix_free(problem, reg, tolerance, max_iterations)
         else:

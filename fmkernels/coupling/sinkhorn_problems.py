@@ -43,7 +43,8 @@ class DenseProblem:
 
     def __init__(self, cost: Tensor, condition_cost: ConditionCost | None = None) -> None:
         self.cost, self.shape = cost, (cost.shape[0], cost.shape[1])
-        self.cost_range = float(cost.max() - cost.min())
+        minimum, maximum = cost.aminmax()
+        self.cost_range, self.buffer = float(maximum - minimum), torch.empty_like(cost)
         if condition_cost is not None:
             features, classes = condition_cost
             self.cost = compute_condition_distances(features).add_(cost)
@@ -55,17 +56,26 @@ class DenseProblem:
     def make_initial_potential(self) -> Tensor:
         return self.cost.new_zeros(self.shape[1])
 
-    def compute_log_plan(self, column_potential: Tensor, reg: float) -> tuple[Tensor, Tensor]:
-        """Does one iteration in the log domain, and returns the log of the plan and the new potential."""
-        log_row_mass = math.log(self.shape[1] / self.shape[0])
-        row_normalized = (column_potential - self.cost).div_(reg).log_softmax(1).add_(log_row_mass)
-        log_plan = row_normalized.log_softmax(0)
-        return log_plan, column_potential + reg * (log_plan.amax(0) - row_normalized.amax(0))
+    def compute_plan(
+        self, column_potential: Tensor, reg: float, min_exponent: float | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Does one iteration, and returns the plan and the new potential. The next call reuses the plan."""
+        plan = torch.sub(column_potential, self.cost, out=self.buffer)
+        # Each row and each column then has an entry of 1, so no sum underflows.
+        column_maximum = plan.sub_(plan.amax(1, keepdim=True)).amax(0)
+        plan.sub_(column_maximum).div_(reg)
+        (plan if min_exponent is None else plan.clamp_(min=min_exponent)).exp_()
+        row_scaling = (self.shape[1] / self.shape[0]) / plan.mv((column_maximum / reg).exp_())
+        column_sums = plan.T.mv(row_scaling)
+        plan.mul_(row_scaling[:, None]).div_(column_sums)
+        return plan, column_potential - column_maximum - reg * column_sums.log()
 
     def make_kernel(self, column_potential: Tensor, reg: float) -> tuple[GibbsKernel, Tensor]:
-        matrix, column_potential = self.compute_log_plan(column_potential, reg)
-        matrix.clamp_(min=-300).exp_()  # Subnormal numbers are slow.
-        kernel = GibbsKernel(lambda v: (matrix @ v.exp()).log_(), lambda u: (u.exp() @ matrix).log_())
+        matrix, column_potential = self.compute_plan(
+            column_potential, reg, -300
+        )  # Subnormal numbers are slow.
+        transposed = matrix.T
+        kernel = GibbsKernel(lambda v: matrix.mv(v.exp()).log_(), lambda u: transposed.mv(u.exp()).log_())
         return kernel, column_potential
 
 
@@ -142,3 +152,21 @@ class MatrixFreeProblem:
             self.columns * (2 / reg), self.rows, bias, None, None, self.classes, self.classes
         )
         return reduce_pairwise(scores, "draw", generator).key_index
+
+
+class SmallProblem(MatrixFreeProblem):
+    """This problem stores its costs. For few points on a CPU, a pairwise reduction is mostly overhead."""
+
+    def __init__(
+        self, rows: Tensor, columns: Tensor, dtype: torch.dtype, condition_cost: ConditionCost | None
+    ) -> None:
+        super().__init__(rows, columns, dtype, condition_cost)
+        self.cost = (-2 * self.rows.double() @ self.columns.double().T).to(dtype)
+        if self.classes is not None:
+            self.cost.masked_fill_(self.classes != self.classes[:, None], math.inf)
+
+    def update_rows(self, column_potential: Tensor, reg: Tensor | float) -> Tensor:
+        return (column_potential - self.cost).div_(reg).logsumexp(1).mul_(-reg)
+
+    def update_columns(self, row_potential: Tensor, reg: Tensor | float) -> Tensor:
+        return (row_potential[:, None] - self.cost).div_(reg).logsumexp(0).mul_(-reg)

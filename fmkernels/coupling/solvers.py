@@ -33,14 +33,13 @@ def select_assignment_solver() -> AssignmentSolver:
 
 def solve_blocks(batch: PairingBatch, offsets: list[int]) -> Tensor:
     """This is the `BlockSolver` of `ot_permutation`."""
-    solve, is_native = select_assignment_solver(), _should_pass_points(batch)
-    factors = batch.factors
+    factors, is_native = batch.factors, _should_pass_points(batch)
     if all(factor.is_point_cloud for factor in factors):
         noise, data = join_factors(batch)
         if not batch.conditions and is_native:
             return native_solver.pair_blocks(*_copy_to_host(noise, data), offsets)
         if not batch.conditions:
-            return pair_by_matmul(solve, noise, data, offsets)
+            return pair_by_matmul(select_assignment_solver(), noise, data, offsets)
         factors = [Factor("", factors[0].manifold, noise, data, None)]
 
     native_factors = [_make_native_factor(factor) for factor in factors] if is_native else []
@@ -52,7 +51,7 @@ def solve_blocks(batch: PairingBatch, offsets: list[int]) -> Tensor:
             eligible_count = conditions.count_eligible_pairs(end - start, batch.eligible_fraction)
             index = native_solver.pair_factors(native_factors, features, range(start, end), eligible_count)
         if index is None:
-            index = solve(_compute_block_costs(batch, slice(start, end))[None])[0]
+            index = select_assignment_solver()(_compute_block_costs(batch, slice(start, end))[None])[0]
         indices.append(index + start if start else index)
     return indices[0] if len(indices) == 1 else torch.cat(indices)
 

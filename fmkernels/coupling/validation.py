@@ -1,5 +1,7 @@
 """Argument checks for the coupling functions."""
 
+import math
+
 from torch import Tensor
 
 from fmkernels.ops.validation import check_batch_dimension
@@ -15,7 +17,8 @@ def check_tensor(name: str, value: object) -> None:
 
 
 def check_finite(name: str, values: Tensor) -> None:
-    if not values.isfinite().all():
+    """The sum is a fast first test: it is finite only if every value is, but it may overflow."""
+    if not (math.isfinite(values.detach().sum()) or values.isfinite().all()):
         raise ValueError(f"{name} must be finite, but contains NaN or infinity")
 
 

@@ -5,7 +5,7 @@ import re
 import torch
 
 from examples import semidiscrete
-from examples.couplings import compare_couplings
+from examples.couplings import compare_conditional_couplings, compare_couplings
 from fmkernels.cli.main import main
 
 
@@ -13,6 +13,13 @@ def test_optimal_pairs_sample_well_in_one_step(tmp_path):
     distances = compare_couplings(300, tmp_path / "couplings.png")
     assert distances["ot"][0] < 0.5 < 1.5 < distances["independent"][0]
     assert (tmp_path / "couplings.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_conditional_pairs_are_unbiased_and_sample_well_in_few_steps(tmp_path):
+    distances = compare_conditional_couplings(300, tmp_path / "conditional.png")
+    independent, plain, conditional = map(torch.tensor, distances.values())
+    assert (conditional[:2] < 0.6 * independent[:2]).all()
+    assert abs(conditional[-1] - independent[-1]) < 0.08 and plain[-1] > 3 * independent[-1]
 
 
 def test_the_demo_learns_both_modes_from_optimal_pairs(tmp_path, capsys):

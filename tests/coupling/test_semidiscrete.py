@@ -71,18 +71,18 @@ def test_raw_data_needs_no_tuning(fast_backend, name):
 @pytest.mark.parametrize(
     "offset, dtype, options",
     [
-        (2e3, torch.float32, {"groups": True}),
+        (2e4, torch.float32, {"groups": True}),
         (1e5, torch.float32, {}),
         (1e9, torch.float64, {"groups": True, "projection_dim": 2}),
     ],
 )
 def test_distant_clusters_keep_their_distinct_points(offset, dtype, options):
-    labels, corners = torch.arange(400) % 4, torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]], dtype=dtype)
-    residuals, noise = torch.randn(400, 2, dtype=dtype), torch.randn(4000, 2)
+    labels, corners = torch.arange(200) % 4, torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]], dtype=dtype)
+    residuals, noise = torch.randn(200, 2, dtype=dtype), torch.randn(4000, 2)
     options = options | {"groups": labels} if options else {}
     coupling = fit_coupling(offset * corners[labels] + residuals, **options)
-    index = coupling.pair(noise, groups=labels.repeat(10) if options else None)
-    assert len(index.unique()) > 390
+    index = coupling.pair(noise, groups=labels.repeat(20) if options else None)
+    assert len(index.unique()) > 195
     for label in range(4):
         rows = labels[index] == label
         assert torch.corrcoef(torch.stack([noise[rows, 0], residuals[index[rows], 0]]))[0, 1] > 0.85

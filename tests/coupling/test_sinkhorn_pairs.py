@@ -20,8 +20,8 @@ def matrix_free(monkeypatch):
 
 @pytest.mark.parametrize(
     "copies, options",
-    [(100, {}), (420, {}), (420, {"iterations": 20})],
-    ids=["dense", "matrix-free", "fixed"],
+    [(100, {}), (420, {}), (420, {"iterations": 20}), (70, {"iterations": 20})],
+    ids=["dense", "matrix-free", "fixed", "fixed and small"],
 )
 def test_draws_follow_the_transport_plan(fast_backend, copies, options):
     """Repeating every point leaves the plan between the distinct points unchanged."""
@@ -35,7 +35,8 @@ def test_draws_follow_the_transport_plan(fast_backend, copies, options):
 @pytest.mark.parametrize("scale, reg", [(1, 1e-4), (1e4, 1.0), (1e-10, 1e-24)])
 def test_small_reg_gives_the_exact_pairing(fast_backend, matrix_free, scale, reg):
     noise, data = scale * torch.randn(2, 12, 2, 4)
-    assert torch.equal(fm.sinkhorn_pairs(noise, data, reg=reg), fm.ot_permutation(noise, data))
+    with fm.use_backend(None):  # These costs need float64, which has no Triton kernel.
+        assert torch.equal(fm.sinkhorn_pairs(noise, data, reg=reg), fm.ot_permutation(noise, data))
 
 
 @pytest.mark.parametrize("backend", ["reference", "triton"], indirect=True)

@@ -106,7 +106,7 @@ def compute_fingerprint(point_hashes: Tensor, weights: Tensor | None, groups: Te
     return int(hash_int64(combined).sum())
 
 
-def compute_radii(points: Tensor, center: Tensor) -> Tensor:
+def compute_radii(points: Tensor, center: Tensor, rows: Tensor | None = None) -> Tensor:
     """Returns the float64 distance of each point from `center`, on the CPU, without overflow or underflow."""
 
     def compute_chunk(chunk: Tensor) -> Tensor:
@@ -114,7 +114,8 @@ def compute_radii(points: Tensor, center: Tensor) -> Tensor:
         scale = offsets.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(torch.float64).tiny)
         return offsets.div_(scale).norm(dim=1) * scale[:, 0]
 
-    return map_chunks(compute_chunk, points, torch.empty(len(points), dtype=torch.float64, device="cpu"))
+    radii = torch.empty(len(points if rows is None else rows), dtype=torch.float64, device="cpu")
+    return map_chunks(compute_chunk, points, radii, rows)
 
 
 def compute_principal_axes(points: Tensor, axis_count: int) -> Tensor:

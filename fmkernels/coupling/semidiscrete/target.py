@@ -24,14 +24,16 @@ class TargetDistribution:
         points: [N, ...] the data, wherever it is.
         keys: [N, D] a view of the data, or [N, projection_dim] its projection on the compute device.
         dimension_order: The permutation of the dimensions of `points` that `keys` views, if it is a view.
+        needs_centering: Whether the keys are so far from the origin that their scores would lose precision.
         file: Where `points` is memory-mapped from, if it is.
         center, axes, groups, duplicate_sampler: What pairing needs, on the compute device.
         weights, group_index, group_labels, representatives, atom_weights: On the CPU.
     """
 
-    # Pickles of release 0.2.0 lack these two attributes.
+    # Pickles of release 0.2.0 lack these attributes.
     dimension_order: list[int] | None = None
     file: MappedFile | None = None
+    needs_centering = True
 
     def __init__(
         self,
@@ -69,6 +71,7 @@ class TargetDistribution:
         else:
             self._project(dataset.compute_principal_axes(points, projection_dim), torch.float64)
         radii = dataset.compute_radii(self.keys, self.center)
+        self.needs_centering = not self.center.double().norm().cpu() <= radii.median() / 2
         dtype = dataset.select_compute_dtype(radii, reg)
         representatives, self.dtype = duplicates.find_representatives(
             self.keys, self.center, radii, self.group_index, self.weights, dtype
@@ -77,8 +80,15 @@ class TargetDistribution:
             self.keys, self.center = self.keys.to(self.dtype), self.center.to(self.dtype)
         self._merge_duplicates(representatives)
         self.initial_temperatures = [
-            get_initial_temperature(radii[atoms]) for atoms in self.split_atoms_by_group()
+            get_initial_temperature(radii[atoms] if groups is None else self._compute_group_radii(atoms))
+            for atoms in self.split_atoms_by_group()
         ]
+
+    def _compute_group_radii(self, atoms: Tensor) -> Tensor:
+        """A group's distance from the other groups does not affect its fit, so it has its own center."""
+        return dataset.compute_radii(
+            self.keys, estimate_center(self.keys[atoms[:: len(atoms) // 64 + 1]]), atoms
+        )
 
     def __getstate__(self) -> dict[str, object]:
         """Leaves out the view of the data, and the data too if its file still holds it."""
@@ -127,6 +137,7 @@ class TargetDistribution:
             is_current = dtype == self.dtype and torch.equal(axes.cpu(), self.axes.cpu())
             if not is_current:
                 self._project(axes.to(self.points.device), dtype)
+        self.needs_centering |= dtype != self.dtype  # A float32 fit of such data depends on its rounding.
         self.dtype = dtype
         self._merge_duplicates(representatives)
         self.move_to(device)
@@ -168,7 +179,8 @@ class TargetDistribution:
     def make_scores(self, queries: Tensor, bias: Tensor, query_groups: Tensor | None) -> PairwiseScores:
         if query_groups is not None:
             query_groups = query_groups.to(queries.device, torch.int64, non_blocking=query_groups.is_cpu)
-        return PairwiseScores(queries, self.keys, bias, self.center, None, query_groups, self.groups)
+        center = self.center if self.needs_centering else None
+        return PairwiseScores(queries, self.keys, bias, center, None, query_groups, self.groups)
 
     def make_group_scores(self, atoms: Tensor, offsets: Tensor) -> PairwiseScores:
         """Returns the scores of one group's atoms, with no queries yet."""
