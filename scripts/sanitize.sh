@@ -19,4 +19,4 @@ LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.
     ASAN_OPTIONS=detect_leaks=0 FMKERNELS_EXAMPLES=${1:-200} \
     python -m pytest -q --capture=sys -k "not triton and not reference" \
     tests/backends/test_properties.py tests/backends/cpu tests/ops/test_values.py \
-    tests/integration/test_bad_input.py tests/coupling/test_exact.py
+    tests/integration/test_bad_input.py tests/coupling/test_{exact,conditions,manifolds}.py

@@ -152,9 +152,11 @@ def _pair_factors(
     eligible_fraction: float,
 ) -> Tensor:
     factors = []
-    for name, parameter, *tensors in zip(manifold_names.split(), manifold_parameters, noises, datas, masks):
+    for name, parameter, noise, data, mask in zip(
+        manifold_names.split(), manifold_parameters, noises, datas, masks
+    ):
         manifold = getattr(manifolds, name)(*[parameter] if _MANIFOLD_PARAMETERS[name] else [])
-        factors.append(Factor("", manifold, *tensors))
+        factors.append(Factor("", manifold, noise, data, mask))
     batch = PairingBatch(factors, conditions, groups, chunk, eligible_fraction)
     return pair_within_blocks(solvers.solve_blocks, batch)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fmkernels as fm
 from fmkernels.coupling import solvers
-from fmkernels.manifolds import SO3, Euclidean, FlatTorus, Sphere
+from fmkernels.manifolds import SO3, Euclidean, FlatTorus, PoincareBall, Sphere
 from tests.coupling.optimality import assert_minimum_cost, assert_optimal, parametrize_solvers
 from tests.helpers.largest_tensor import LargestTensorMode
 
@@ -87,6 +87,15 @@ def test_tight_clusters(backend, name):
         noise, data = manifold.exp(centers, tangents)
     index = fm.ot_permutation(noise, data, manifold=manifold, mask=True)
     assert_minimum_cost(compute_costs(manifold, noise, data), index, 1e-6)
+
+
+def test_poincare_ball():
+    ball, (noise, data) = PoincareBall(4.0), 0.28 * (2 * torch.rand(2, 30, 2, 3) - 1)
+    cost = ball.distance(data.double()[:, None], noise.double()).square().sum(2)
+    for pair in (fm.ot_permutation, torch.compile(fm.ot_permutation, fullgraph=True, backend="eager")):
+        assert_minimum_cost(cost, pair(noise, data, manifold=ball))
+    with pytest.raises(ValueError, match="data must be finite and lie on PoincareBall"):
+        fm.ot_permutation(noise, 3 * data, manifold=ball)
 
 
 def test_worked_examples():

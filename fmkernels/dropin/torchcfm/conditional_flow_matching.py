@@ -1,7 +1,7 @@
 """torchcfm's conditional flow matchers. x0 is the noise, at t=0, and x1 is the data."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from fmkernels.paths import LINEAR, BridgePath, CosinePath, LinearPath, Schedule
 from fmkernels.sampling.euler import euler_step
 from fmkernels.training.times import sample_time
 
+type Time = Tensor | float
+
 _ENDPOINT_NAMES = ("x0", "x1")
 _OVERRIDABLE_METHODS = (
     "compute_mu_t",
@@ -27,12 +29,12 @@ _OVERRIDABLE_METHODS = (
 _EPSILON = 1e-8  # torchcfm adds this to each denominator that may be 0.
 
 
-def pad_t_like_x(t: Any, x: Tensor) -> Any:
+def pad_t_like_x(t: Time, x: Tensor) -> Time:
     """Reshapes times [B] to [B, 1, ...], to broadcast with `x`. A number is returned unchanged."""
     return t.reshape(-1, *[1] * (x.ndim - 1)) if isinstance(t, Tensor) else t
 
 
-def _flatten_times(t: Any) -> Any:
+def _flatten_times(t: Time) -> Time:
     if isinstance(t, Tensor):
         return t if t.ndim == 1 else t.reshape(-1)
     return float(t) if type(t) is int else t
@@ -75,30 +77,30 @@ class ConditionalFlowMatcher:
         validate_number("sigma", sigma, 0)
         self.sigma = sigma
 
-    def compute_mu_t(self, x0: Tensor, x1: Tensor, t: Any) -> Tensor:
+    def compute_mu_t(self, x0: Tensor, x1: Tensor, t: Time) -> Tensor:
         (x0, x1), t = broadcast_pair(x0, x1, _ENDPOINT_NAMES), _flatten_times(t)
         return evaluate_path(self._mean_path, x0, x1, t, None, promote_dtype(x0, x1, t), None)[0]
 
-    def compute_sigma_t(self, t: Any) -> Any:
+    def compute_sigma_t(self, t: Time) -> Time:
         return self.sigma
 
-    def sample_xt(self, x0: Tensor, x1: Tensor, t: Any, epsilon: Tensor) -> Tensor:
+    def sample_xt(self, x0: Tensor, x1: Tensor, t: Time, epsilon: Tensor) -> Tensor:
         mean, epsilon = broadcast_pair(self.compute_mu_t(x0, x1, t), epsilon, ("mu_t", "epsilon"))
         return euler_step(
             mean, epsilon, _flatten_times(self.compute_sigma_t(t)), dtype=promote_dtype(mean, epsilon)
         )
 
-    def compute_conditional_flow(self, x0: Tensor, x1: Tensor, t: Any, xt: Tensor) -> Tensor:
+    def compute_conditional_flow(self, x0: Tensor, x1: Tensor, t: Time, xt: Tensor) -> Tensor:
         return x1 - x0
 
     def sample_noise_like(self, x: Tensor) -> Tensor:
         return torch.randn_like(x)
 
-    def compute_lambda(self, t: Any) -> Any:
+    def compute_lambda(self, t: Time) -> Time:
         """Returns the weight that turns a loss on the score into a loss on eps."""
         return self.compute_sigma_t(t) * (2 / (self.sigma**2 + _EPSILON))
 
-    def _sample_fused(self, x0: Tensor, x1: Tensor, t: Tensor, eps: Any) -> Any:
+    def _sample_fused(self, x0: Tensor, x1: Tensor, t: Tensor, eps: Tensor | None) -> Sequence[Tensor]:
         """Returns (x_t, u_t). If `eps` is None, the kernel generates it."""
         path, dtype = self._mean_path, promote_dtype(x0, x1, t)
         flow_dtype = promote_dtype(x0, x1) if path is LINEAR else dtype
@@ -139,13 +141,14 @@ class ConditionalFlowMatcher:
         elif not isinstance(t, Tensor) or t.shape[:1] != x0.shape[:1] or t.numel() != x0.shape[0]:
             actual = f"shape {list(t.shape)}" if isinstance(t, Tensor) else validation.describe_type(t)
             raise ValueError(f"t must contain one time for each of the {x0.shape[0]} samples; got {actual}")
+        eps: Tensor | None
         if not self._can_fuse():
-            eps: Any = self.sample_noise_like(x0)
+            eps = self.sample_noise_like(x0)
             xt = self.sample_xt(x0, x1, t, eps)
             ut = self.compute_conditional_flow(x0, x1, t, xt)
         else:
             eps = lazy_noise(x0).tensor().to(x0.dtype) if return_noise else None
-            xt, ut = self._sample_fused(x0, x1, _flatten_times(t), eps)
+            xt, ut = self._sample_fused(x0, x1, t if t.ndim == 1 else t.reshape(-1), eps)
         return (t, xt, ut, eps) if return_noise else (t, xt, ut)
 
 
@@ -184,13 +187,13 @@ class ExactOptimalTransportConditionalFlowMatcher(_CoupledMatcher):
 class TargetConditionalFlowMatcher(ConditionalFlowMatcher):
     """x_t = t x1 + (1 - (1 - sigma) t) eps, with the target x1 - (1 - sigma) eps. x0 gives only the shape."""
 
-    def compute_mu_t(self, x0: Tensor, x1: Tensor, t: Any) -> Tensor:
+    def compute_mu_t(self, x0: Tensor, x1: Tensor, t: Time) -> Tensor:
         return pad_t_like_x(t, x1) * x1
 
-    def compute_sigma_t(self, t: Any) -> Any:
+    def compute_sigma_t(self, t: Time) -> Time:
         return t * (self.sigma - 1) + 1
 
-    def compute_conditional_flow(self, x0: Tensor, x1: Tensor, t: Any, xt: Tensor) -> Tensor:
+    def compute_conditional_flow(self, x0: Tensor, x1: Tensor, t: Time, xt: Tensor) -> Tensor:
         (xt, x1), t = broadcast_pair(xt, x1, ("xt", "x1")), _flatten_times(t)
         if self.sigma >= 1:
             return (x1 - (1 - self.sigma) * xt) / pad_t_like_x(self.compute_sigma_t(t), x1)
@@ -199,7 +202,7 @@ class TargetConditionalFlowMatcher(ConditionalFlowMatcher):
     def _can_fuse(self) -> bool:
         return self.sigma < 1 and super()._can_fuse()  # LinearPath requires sigma_min < 1.
 
-    def _sample_fused(self, x0: Tensor, x1: Tensor, t: Tensor, eps: Any) -> Any:
+    def _sample_fused(self, x0: Tensor, x1: Tensor, t: Tensor, eps: Tensor | None) -> Sequence[Tensor]:
         noise, dtype = lazy_noise(x0) if eps is None else eps, promote_dtype(x0, x1, t)
         return evaluate_path(LinearPath(self.sigma), noise, x1, t, None, dtype, dtype)
 
@@ -207,7 +210,7 @@ class TargetConditionalFlowMatcher(ConditionalFlowMatcher):
 class _FiniteBridge(BridgePath):
     """At the endpoints, where the coefficient of eps is 0, torchcfm omits it from the target too."""
 
-    def compute_z_coefficients(self, t: Any) -> tuple[Any, Any]:
+    def compute_z_coefficients(self, t: Tensor) -> tuple[Tensor, Tensor]:
         gamma, d_gamma = super().compute_z_coefficients(t)
         return gamma, d_gamma.nan_to_num(torch.nan, 0.0, 0.0)
 
@@ -221,17 +224,17 @@ class SchrodingerBridgeConditionalFlowMatcher(_CoupledMatcher):
         self.ot_method = ot_method
         self.ot_sampler = OTPlanSampler(ot_method, reg=2 * sigma**2)
 
-    def compute_sigma_t(self, t: Any) -> Any:
+    def compute_sigma_t(self, t: Time) -> Time:
         return (t - t * t) ** 0.5 * self.sigma
 
-    def compute_conditional_flow(self, x0: Tensor, x1: Tensor, t: Any, xt: Tensor) -> Tensor:
+    def compute_conditional_flow(self, x0: Tensor, x1: Tensor, t: Time, xt: Tensor) -> Tensor:
         t, drift = _flatten_times(t), x1 - x0
         offset = xt - self.compute_mu_t(x0, x1, t)
         upcast_t = t.float() if isinstance(t, Tensor) and t.itemsize < 4 else t
         rate = (0.5 - upcast_t) / (upcast_t * (1 - upcast_t) + _EPSILON / 2)
         return euler_step(*broadcast_pair(drift, offset, ("x1", "xt")), rate, dtype=offset.dtype)
 
-    def _sample_fused(self, x0: Tensor, x1: Tensor, t: Tensor, eps: Any) -> Any:
+    def _sample_fused(self, x0: Tensor, x1: Tensor, t: Tensor, eps: Tensor | None) -> Sequence[Tensor]:
         z, dtype = lazy_noise(x0) if eps is None else eps, promote_dtype(x0, x1, t)
         return evaluate_path(_FiniteBridge(self.sigma), x0, x1, t, z, dtype, dtype)
 
@@ -241,6 +244,6 @@ class VariancePreservingConditionalFlowMatcher(ConditionalFlowMatcher):
 
     _mean_path = CosinePath()
 
-    def compute_conditional_flow(self, x0: Tensor, x1: Tensor, t: Any, xt: Tensor) -> Tensor:
+    def compute_conditional_flow(self, x0: Tensor, x1: Tensor, t: Time, xt: Tensor) -> Tensor:
         (x0, x1), t = broadcast_pair(x0, x1, _ENDPOINT_NAMES), _flatten_times(t)
         return evaluate_path(self._mean_path, x0, x1, t, None, None, promote_dtype(x0, x1, t))[0]

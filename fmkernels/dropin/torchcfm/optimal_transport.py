@@ -3,7 +3,6 @@
 import itertools
 import math
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,9 @@ from fmkernels.coupling.unequal_sizes import solve_transport
 from fmkernels.ops import validation
 from fmkernels.ops.validation import validate_number
 
-# For a plan or a distance that is returned to the caller. Random draws use the looser TOLERANCE.
+type Labels = Tensor | np.ndarray | None
+
+# This applies to a plan or a distance that is returned. Random draws use the looser TOLERANCE.
 _RESULT_TOLERANCE = 1e-7
 
 # Unequal batches are repeated to a common size if that multiplies the larger one by at most this factor.
@@ -75,7 +76,7 @@ def _draw_unequal_pairs(transport_plan: Tensor, replace: bool) -> tuple[Tensor, 
     return torch.cat(rows), torch.cat(columns)
 
 
-def _select(values: Any, index: Tensor | None) -> Any:
+def _select[Values: Labels](values: Values, index: Tensor | None) -> Values | Tensor:
     if values is None or index is None:
         return values
     if isinstance(values, Tensor):
@@ -160,7 +161,7 @@ class OTPlanSampler:
         return _select(x0, rows), _select(x1, columns)
 
     def sample_plan_with_labels(
-        self, x0: Tensor, x1: Tensor, y0: Any = None, y1: Any = None, replace: bool = True
+        self, x0: Tensor, x1: Tensor, y0: Labels = None, y1: Labels = None, replace: bool = True
     ) -> tuple:
         """Returns the result of `sample_plan`, followed by each batch's reordered labels."""
         rows, columns = self._draw_pairs(x0, x1, replace)
