@@ -130,12 +130,12 @@ def pytest_collection_modifyitems(config, items):
     }
     if hasattr(config, "workerinput"):  # A restarted xdist worker must collect the same tests as the others.
         saved_keys = set()
-    items[:] = [
-        item
-        for item in items
-        if isinstance(item.callspec.params["workload"], Case)
-        and records.get_key(describe_item(item)) not in saved_keys
-    ]
+
+    def is_selected(item: pytest.Function) -> bool:
+        has_case = isinstance(item.callspec.params["workload"], Case)
+        return has_case and records.get_key(describe_item(item)) not in saved_keys
+
+    items[:] = [item for item in items if not isinstance(item.parent, SuiteModule) or is_selected(item)]
     if config.option.targets_first:
         items.sort(key=has_target, reverse=True)
 

@@ -23,7 +23,7 @@ CORE_WEIGHTS = {"tests": 7, "sanitizer": 4, "warmup": 4}
 # The most important suites come first, and any suite in neither list comes last.
 RANKED_SUITES = [
     *("gpu_ops", "graph_sampler", "jobs", "attention", "discrete", "pairwise", "couplings", "diffusers"),
-    *("manifolds", "masked_diffusion", "structured_couplings", "field"),
+    *("manifolds", "mean_flow", "masked_diffusion", "structured_couplings", "field"),
 ]
 CPU_SUITES = {"core", "corners", "dropins", "large", "losses", "sampling"}
 SANITIZED_TESTS = [

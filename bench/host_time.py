@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 
 
 def build_calls(shape, dtype=torch.float32):
-    """{operation: (ours, baseline)}."""
+    """Returns our call and its baseline, by operation."""
     data, given_noise, pred = (torch.randn(shape, dtype=dtype) for _ in range(3))
     pred.requires_grad_()
     t, noise = torch.rand(shape[0]), fm.lazy_noise(data)
@@ -62,7 +62,7 @@ def build_calls(shape, dtype=torch.float32):
 
 
 def count_events(call, launched_kernels):
-    """The kernels, JIT entries, top-level torch ops and allocations of a repeated call."""
+    """Returns the kernels, JIT entries, top-level torch ops and allocations of a repeated call."""
     call()
     launched_kernels.clear()
     run_jit, jit_calls = JITFunction.run, []
@@ -87,7 +87,7 @@ def count_events(call, launched_kernels):
 
 
 def measure_cold_compilation():
-    """The seconds that the first call of the bf16 training ops takes, with an empty Triton cache."""
+    """Returns the seconds that the first call of the bf16 training ops takes, with an empty Triton cache."""
     calls = build_calls((8, 4096 * 64), torch.bfloat16)
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
         start = time.perf_counter()

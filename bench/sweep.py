@@ -19,7 +19,7 @@ DEVICE = torch.device("cuda")
 
 
 def measure_settings(case_index, settings):
-    """The GPU microseconds of each kernel of one case, for each (BLOCK_SIZE, WARP_COUNT)."""
+    """Returns the GPU microseconds of each kernel of one case, for each (BLOCK_SIZE, WARP_COUNT)."""
     call, cells = gpu_ops.CASES[case_index].build(DEVICE).implementations[OURS], []
     for indexing.BLOCK_SIZE, indexing.WARP_COUNT in settings:
         plan_cache.plans.clear()
