@@ -7,7 +7,7 @@ from torch import Tensor
 from fmkernels import backends
 from fmkernels.coupling import costs
 from fmkernels.coupling.batch import Factor
-from fmkernels.manifolds import Euclidean, Manifold
+from fmkernels.manifolds import Euclidean, Manifold, PoincareBall
 from fmkernels.ops.operands import align_left
 
 _CPU_TILE_ELEMENTS, _GPU_TILE_ELEMENTS = 2**18, 2**23
@@ -51,11 +51,24 @@ def _prepare_points(name: str, factor: Factor, points: Tensor, mask: Tensor | No
 def _compute_costs_in_tiles(manifold: Manifold, noise: Tensor, data: Tensor, mask: Tensor | None) -> Tensor:
     """Takes points [B, P, ...] and a mask [B, P], and works for any manifold."""
     size, tile_elements = len(data), _CPU_TILE_ELEMENTS if data.is_cpu else _GPU_TILE_ELEMENTS
-    tile_rows = max(tile_elements // max(noise.numel(), 1), 1)
+    row_elements = noise.shape[:2].numel() if type(manifold) is PoincareBall else noise.numel()
+    tile_rows = max(tile_elements // max(row_elements, 1), 1)
     cost = data.new_empty(size, size)
     for start in range(0, size, tile_rows):
         rows = slice(start, start + tile_rows)
-        with backends.use_backend("reference"):  # No other backend has float64.
-            squares = manifold.distance(data[rows, None], noise[None]).square_()
+        squares = _compute_distances(manifold, data[rows], noise).square_()
         cost[rows] = (squares if mask is None else squares.mul_(mask[rows, None])).sum(2)
     return cost
+
+
+def _compute_distances(manifold: Manifold, rows: Tensor, columns: Tensor) -> Tensor:
+    """Returns the distances [n, m, P] between float64 points [n, P, ...] and [m, P, ...]."""
+    if type(manifold) is not PoincareBall:
+        with backends.use_backend("reference"):  # No other backend has float64.
+            return manifold.distance(rows[:, None], columns[None])
+    # This closed form builds no [n, m, P, D] temporaries, which makes it many times faster than `distance`.
+    curvature = manifold.curvature
+    row_gaps, column_gaps = (1 - curvature * x.square().sum(2) for x in (rows, columns))
+    squares = costs.compute_squared_distances(rows.transpose(0, 1), columns.transpose(0, 1)).permute(1, 2, 0)
+    excess = squares.mul_(2 * curvature / row_gaps[:, None]).div_(column_gaps)  # It is cosh(angle) - 1.
+    return (excess + 2).mul_(excess).sqrt_().add_(excess).log1p_().div_(math.sqrt(curvature))

@@ -157,7 +157,8 @@ def test_draws_follow_the_plan(fast_backend, monkeypatch, max_dense_points, opti
     arguments = {"reg": 4.0, "conditions": conditions, "eligible_fraction": 0.2}
     probabilities = 40 * fm.sinkhorn_plan(noise, data, **arguments)
     for pair in (fm.sinkhorn_pairs, fm.reference.sinkhorn_pairs):
-        draws = torch.stack([pair(noise, data, **arguments, **options) for _ in range(15)])
+        with fm.use_backend(None):  # Some of these calls compute in float64, which has no Triton kernel.
+            draws = torch.stack([pair(noise, data, **arguments, **options) for _ in range(15)])
         likelihoods = probabilities.gather(0, draws)
         assert likelihoods.min() > 0
         assert likelihoods.mean().item() == pytest.approx(

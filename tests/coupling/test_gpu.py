@@ -22,6 +22,9 @@ def make_pair_call(noise):
 CALLS = {
     "pair": make_pair_call,
     "sinkhorn_pairs": lambda x: lambda: fm.sinkhorn_pairs(x, x.flip(0), reg=20.0, iterations=4),
+    "sinkhorn_pairs with conditions": lambda x: (
+        lambda: fm.sinkhorn_pairs(x, x.flip(0), reg=20.0, iterations=4, conditions=(x, x[:, 0]))
+    ),
     "velocity in 2 dimensions": lambda x: (
         lambda: fm.marginal_velocity(x[:, :2], x[:, 2:4], x[:, 0].sigmoid())
     ),
