@@ -243,6 +243,20 @@ class FlowMatchEulerDiscreteScheduler(_FlowSchedulerMixin, diffusers.FlowMatchEu
         )
 
 
+def _expose_history(name: str) -> property:
+    """Returns a property for the attribute `name`. Using it stops `step` from overwriting earlier results."""
+
+    def get_value(scheduler: "UniPCMultistepScheduler") -> object:
+        scheduler._is_history_shared = True
+        return getattr(scheduler, name)
+
+    def set_value(scheduler: "UniPCMultistepScheduler", value: object) -> None:
+        scheduler._is_history_shared = True
+        setattr(scheduler, name, value)
+
+    return property(get_value, set_value)
+
+
 class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepScheduler):
     """diffusers' class of this name, for flow sigmas: corrector and predictor in one pass, in fp32.
 
@@ -254,9 +268,12 @@ class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepSched
     """
 
     # The history is in diffusers' own attributes, which a pipeline may read, slice or reset between steps.
-    model_outputs: list[Tensor | None]
+    model_outputs, last_sample = _expose_history("_model_outputs"), _expose_history("_last_sample")
+    _model_outputs: list[Tensor | None]
+    _last_sample: Tensor | None
+    _is_history_shared: bool
+    _step_count = 0
     timestep_list: list[Timestep | None]
-    last_sample: Tensor | None
     lower_order_nums: int
     this_order: int
 
@@ -284,9 +301,14 @@ class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepSched
         if sigmas is not None and not isinstance(sigmas, np.ndarray):
             sigmas = np.array([float(sigma) for sigma in sigmas])
         super().set_timesteps(num_inference_steps, device, sigmas, mu)
+        self._is_history_shared = False
 
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         return _add_noise(self, original_samples, noise, timesteps)
+
+    def _get_register_name(self, age: int) -> str:
+        """Names the prediction of `age` steps ago. The names are a ring, so a new one replaces the oldest."""
+        return f"model_outputs_{(self._step_count - age) % len(self._model_outputs)}"
 
     def _build_stage(self, index: int, order: int) -> Stage:
         """Returns the stage that corrects the previous step, and then takes a step of order `order`."""
@@ -299,14 +321,14 @@ class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepSched
             decay, weights = compute_step_weights(
                 scales, step_index, step_order, is_corrector=step_index < index, linear_in_h=linear_in_h
             )
-            names = ["slope" if i == index else f"model_outputs_{index - i}" for i in weights]
+            names = ["slope" if i == index else self._get_register_name(index - i) for i in weights]
             return {start_name: decay, **dict(zip(names, weights.values()))}
 
-        is_corrected = index > 0 and index - 1 not in self.disable_corrector and self.last_sample is not None
+        is_corrected = index > 0 and index - 1 not in self.disable_corrector and self._last_sample is not None
         rows = {
             "_start": build_terms("last_sample", index - 1, self.this_order) if is_corrected else {"x": 1},
             "last_sample": {"_start": 1},
-            "prediction": {"slope": 1},
+            self._get_register_name(0): {"slope": 1},
             "x": build_terms("_start", index, order),
         }
         conversion = _FLOWS[config.prediction_type].get_conversion_weights(sigmas[index], "data")
@@ -325,13 +347,16 @@ class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepSched
         order = min(max_order, self.lower_order_nums + 1, remaining_count)
 
         stage, state = self._build_stage(index, order), _continue_state(self._state, sample, sample.dtype)
-        history = {f"model_outputs_{age}": x for age, x in enumerate(reversed(self.model_outputs), 1)}
-        history["last_sample"] = self.last_sample
+        history = {self._get_register_name(age): x for age, x in enumerate(reversed(self._model_outputs), 1)}
+        history["last_sample"] = self._last_sample
         state.registers.update(cast("dict[str, Tensor]", history))  # A stage that reads a None raises.
+        for name in history if self._is_history_shared else ():
+            state.export_register(name)
         state.apply(stage, {"model_output": model_output})
 
-        self.last_sample = state.export_register("last_sample")
-        self.model_outputs[:] = *self.model_outputs[1:], state.export_register("prediction")
+        self._last_sample = state.registers["last_sample"]
+        self._model_outputs[:] = *self._model_outputs[1:], state.registers[self._get_register_name(0)]
+        self._step_count += 1
         self.timestep_list[:] = *self.timestep_list[1:], timestep
         self.this_order, self.lower_order_nums = order, min(self.lower_order_nums + 1, max_order)
         self._step_index, self._state = index + 1, state if index + 2 < sigma_count else None

@@ -240,12 +240,15 @@ def test_pipeline_may_edit_the_scheduler_between_steps(device, mode, name, confi
 
 
 @pytest.mark.parametrize("order", [1, 2, 3])
-def test_unipc_history_matches_diffusers_and_is_never_overwritten(order):
+@pytest.mark.parametrize("read_steps", [range(6), [3]], ids=["every step", "one step"])
+def test_unipc_history_matches_diffusers_and_is_never_overwritten(order, read_steps):
     initial, results = torch.randn(2, 3), []
     for scheduler in make_schedulers(UNIPC, {"solver_order": order}, sigmas=SIGMAS):
         x, history = initial, []
-        for t in scheduler.timesteps:
+        for index, t in enumerate(scheduler.timesteps):
             x = scheduler.step(model(x, t), t, x).prev_sample
+            if index not in read_steps:
+                continue
             lists = list(scheduler.model_outputs), list(scheduler.timestep_list)
             history.append((*lists, scheduler.last_sample, scheduler.this_order, scheduler.lower_order_nums))
         results.append(history)
