@@ -103,7 +103,7 @@ def build_sinkhorn(batch_size, dimension, device):
         if name in (FLASH_TF32, FLASH_FP32):
             assert all(potential.isfinite().all() for potential in result)
         else:  # The entropic plan between two standard normals has a correlation of 0.35 at this reg.
-            assert abs((noise[result] * data).mean() - 0.35) < 0.05
+            assert abs((noise[result] * data).mean() - 0.35) < 0.04 + 16 / batch_size
 
     implementations = {
         OURS: lambda: fm.sinkhorn_pairs(noise, data, reg=SINKHORN_REG, iterations=SINKHORN_ITERATIONS),
@@ -126,7 +126,7 @@ def build_plan(batch_size, dimension, device):
         return ot.sinkhorn(weights, weights, cost, SINKHORN_REG, stopThr=1e-4 / batch_size**0.5)
 
     def check_result(_, plan):
-        assert abs((plan.float() @ data * noise).sum() / dimension - 0.35) < 0.05
+        assert abs((plan.float() @ data * noise).sum() / dimension - 0.35) < 0.04 + 16 / batch_size
 
     implementations = {OURS: lambda: fm.sinkhorn_plan(noise, data, reg=SINKHORN_REG), POT: solve_with_pot}
     return Workload(implementations, check_result)

@@ -54,7 +54,7 @@ def apply_coupling(
     index = ot_permutation(
         structure.pack(leaves), data, groups=groups, conditions=conditions, manifold=manifold, mask=mask
     )
-    return structure.pack([leaf[index] for leaf in leaves])
+    return structure.pack([leaf.index_select(0, index) for leaf in leaves])
 
 
 def _iterate_tensors(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
