@@ -13,6 +13,7 @@ from fmkernels.ops import validation
 from fmkernels.ops.noise import lazy_noise
 from fmkernels.ops.validation import validate_number
 from fmkernels.paths import LINEAR, BridgePath, CosinePath, LinearPath, ScheduledPath
+from fmkernels.paths.base import Coefficient
 from fmkernels.sampling.euler import euler_step
 from fmkernels.training.times import sample_time
 
@@ -210,9 +211,9 @@ class TargetConditionalFlowMatcher(ConditionalFlowMatcher):
 class _FiniteBridge(BridgePath):
     """At the endpoints, where the coefficient of eps is 0, torchcfm omits it from the target too."""
 
-    def compute_z_coefficients(self, t: Tensor) -> tuple[Tensor, Tensor]:
+    def compute_z_coefficients(self, t: Time) -> tuple[Coefficient, Coefficient]:
         gamma, d_gamma = super().compute_z_coefficients(t)
-        return gamma, d_gamma.nan_to_num(torch.nan, 0.0, 0.0)
+        return gamma, d_gamma.nan_to_num(torch.nan, 0.0, 0.0) if isinstance(d_gamma, Tensor) else d_gamma
 
 
 class SchrodingerBridgeConditionalFlowMatcher(_CoupledMatcher):
