@@ -1,7 +1,6 @@
 """Adds the partial sums of a kernel's blocks: in float64, in a fixed order, and without atomics."""
 
 import functools
-from typing import Any
 
 import torch
 import triton
@@ -81,9 +80,9 @@ class PartialsReduction:
         if self.next_level:
             self.next_level.precompile()
 
-    def reduce(self, partials: Tensor, totals: Tensor, divisor: Any = 1.0) -> None:
+    def reduce(self, partials: Tensor, totals: Tensor, divisor: Tensor | float = 1.0) -> None:
         sums = totals if self.next_level is None else self.next_level.allocate_partials()
-        if self.has_divisor_tensor:
+        if isinstance(divisor, Tensor):
             self.launcher.launch((partials, sums, divisor))
         else:
             self.launcher.launch((partials, sums), (float(divisor),))

@@ -11,7 +11,8 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+
+import triton
 
 from fmkernels.backends.triton import primitives
 
@@ -93,14 +94,16 @@ class KernelSource:
         signature = textwrap.fill(", ".join(parameters), 110, initial_indent="    ", subsequent_indent="    ")
         return "\n".join([f"def {self.name}(", signature.replace("\0", " "), "):", *self._lines, ""])
 
-    def compile(self) -> Any:
+    def compile(self) -> triton.JITFunction:
         """The Triton JIT function. It is specialized only on dtypes and on contiguous pointers' alignment."""
         gathered = tuple(name for name, is_contiguous in self.pointers.items() if not is_contiguous)
         return _define_kernel(self.name, self.render(), (*self.scalars, *self.integers), gathered)
 
 
 @functools.cache
-def _define_kernel(name: str, text: str, scalars: tuple[str, ...], gathered: tuple[str, ...]) -> Any:
+def _define_kernel(
+    name: str, text: str, scalars: tuple[str, ...], gathered: tuple[str, ...]
+) -> triton.JITFunction:
     if os.environ.get(PRINT_VARIABLE) == "1":
         print(f"@triton.jit\n{text}", file=sys.stderr)
     # Triton reads a kernel's source with inspect, which looks in linecache.
@@ -108,6 +111,4 @@ def _define_kernel(name: str, text: str, scalars: tuple[str, ...], gathered: tup
     linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
     namespace = dict(vars(primitives))
     exec(compile(text, filename, "exec"), namespace)
-    return primitives.triton.jit(
-        namespace[name], do_not_specialize=scalars, do_not_specialize_on_alignment=gathered
-    )
+    return triton.jit(namespace[name], do_not_specialize=scalars, do_not_specialize_on_alignment=gathered)
