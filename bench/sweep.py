@@ -22,7 +22,7 @@ def measure_settings(case_index, settings):
     """Returns the GPU microseconds of each kernel of one case, for each (BLOCK_SIZE, WARP_COUNT)."""
     call, cells = gpu_ops.CASES[case_index].build(DEVICE).implementations[OURS], []
     for indexing.BLOCK_SIZE, indexing.WARP_COUNT in settings:
-        plan_cache.plans.clear()
+        plan_cache.clear_plans()
         call()
         kernels = profile_kernels(call, DEVICE).items()
         cells.append(

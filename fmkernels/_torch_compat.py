@@ -99,14 +99,14 @@ def unwrap_functorch(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def make_tensor_guard(tensor: Tensor) -> Callable[[Any], bool]:
-    """A predicate for tensors with the same type, sizes, strides, dtype, device, requires_grad and keys.
+def make_tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
+    """Returns a predicate for distinct tensors with the same type, layout, dtype, requires_grad and keys.
 
     The dispatch keys include the thread's own, so it also fails under a transform or a tracer. One C call
-    replaces six attribute reads.
+    replaces six attribute reads for each tensor.
     """
     tensor_guards: Any = guards.TensorGuards  # torch's stub has the wrong signature.
-    return tensor_guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return tensor_guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def get_allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
@@ -135,14 +135,6 @@ def release_capture_pool(device_index: int, pool: tuple[int, int]) -> None:
     if torch.__version__ < "2.12":
         torch._C._cuda_endAllocateToPool(device_index, pool)
         torch._C._cuda_releasePool(device_index, pool)
-
-
-def compute_vjp(output: Tensor, x: Tensor, cotangent: Tensor, create_graph: bool = False) -> Tensor:
-    """torch.autograd.grad with the graph retained, without its argument checks, which double a small pass."""
-    (vjp,) = torch.autograd.graph._engine_run_backward(
-        (output,), (cotangent,), True, create_graph, (x,), allow_unreachable=True, accumulate_grad=False
-    )
-    return torch.zeros_like(x) if vjp is None else vjp
 
 
 # Reading the name of a pybind11 enum takes 10 microseconds.

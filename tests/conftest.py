@@ -81,7 +81,8 @@ def force_backend(name):
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         if name in library.INSTRUCTION_SETS:
             patch.setattr(library, "instruction_set", name)
-            patch.setattr(plan_cache, "plans", {})
+            plan_cache.clear_plans()
+            stack.callback(plan_cache.clear_plans)
         if name == "triton" and GPU:
             stack.enter_context(torch.device("cuda"))
         elif name == "triton":

@@ -70,6 +70,8 @@ def test_tensor_guard_checks_all_metadata():
     others = [x[:2], x.T, x.half(), x.to("meta"), x.clone().requires_grad_(), x._neg_view(), 1.0, None]
     assert not any(map(guard, others))
     assert not evaluate_inside(torch.vmap, lambda _: guard(x))
+    with FlopCounterMode(display=False):
+        assert not guard(x)
 
 
 def test_allocator():
@@ -103,14 +105,6 @@ def test_cpu_flash_attention_returns_the_log_sum_exp():
         (0.5 * query @ key.mT).logsumexp(-1),
     )
     assert_close(compat.run_cpu_flash_attention(query, key, value, 0.5), expected)
-
-
-def test_compute_vjp():
-    x, unused = torch.tensor([1.0, 2.0], requires_grad=True), torch.ones(2, requires_grad=True)
-    output, cotangent = x**3, torch.tensor([1.0, -1.0])
-    assert_close(compat.compute_vjp(output, unused, cotangent), torch.zeros(2))
-    vjp = compat.compute_vjp(output, x, cotangent, create_graph=True)
-    assert_close((vjp, torch.autograd.grad(vjp.sum(), x)[0]), (3 * x**2 * cotangent, 6 * x * cotangent))
 
 
 def test_transform_names_are_listed_outermost_first():

@@ -146,12 +146,12 @@ void bind_elementwise(py::module_& module) {
     py::class_<RangeCheck>(module, "RangeCheck").def(py::init<int, SlotType, Integers, Integers>());
     py::class_<Parameter>(module, "Parameter").def(py::init<int, bool, int64_t, int64_t>());
     py::class_<KernelConfig>(module, "KernelConfig")
-        .def(py::init<Integers, Integers, TileShape, bool, bool, bool, std::vector<OffsetTable>,
+        .def(py::init<Integers, Integers, TileShape, bool, bool, bool, bool, std::vector<OffsetTable>,
                       std::vector<Slot>, Instructions, Instructions, std::vector<Reduction>,
                       std::vector<RangeCheck>>(),
              "sizes"_a, "block_shape"_a, "tile_shape"_a, "is_batch_innermost"_a, "has_overlapping_lines"_a,
-             "outputs_may_alias"_a, "offset_tables"_a, "slots"_a, "prologue"_a, "body"_a, "reductions"_a,
-             "range_checks"_a);
+             "outputs_may_alias"_a, "is_linear_combination"_a, "offset_tables"_a, "slots"_a, "prologue"_a,
+             "body"_a, "reductions"_a, "range_checks"_a);
     module.def("make_launcher", make_launcher, "config"_a, "isa"_a, "argument_count"_a, "parameters"_a,
                "release_gil"_a);
 }

@@ -117,6 +117,7 @@ struct KernelConfig {
     bool is_batch_innermost;     // Each column is a sample, and is summed separately.
     bool has_overlapping_lines;  // No line crosses a row: the last line of a row overlaps the previous one.
     bool outputs_may_alias;      // An output may also be an input, so no element may be computed twice.
+    bool is_linear_combination;  // The loop of linear_combination.h can execute the body.
     std::vector<OffsetTable> offset_tables;
     std::vector<Slot> slots;
     std::vector<Instruction> prologue;  // Executed once per tile, on the uniform and per_row slots.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "decoding.h"
+#include "linear_combination.h"
 #include "reduction.h"
 #include "staging.h"
 
@@ -66,14 +67,10 @@ class Worker {
             execute_chunks(instructions_.data(), 0,
                            kernel_->has_per_row_prologue ? get_row_count() * kLineSize : 1);
 
-        int64_t row_length =
-            config_->has_overlapping_lines ? ceil_div(shape_[2], kLineSize) * kLineSize : shape_[2];
-        int64_t length = get_row_count() * row_length, aligned_length = length / kChunkSize * kChunkSize;
-        execute_body(0, aligned_length);
-        if (aligned_length < length && aligned_length && kernel_->can_recompute_elements) {
-            execute_body(length - kChunkSize, length);
-        } else if (aligned_length < length) {
-            execute_partial_chunk(aligned_length, length);
+        if (config_->is_linear_combination && shape_[2] >= kLanes) {
+            execute_linear_combination(*config_, get_body(), get_row_count(), shape_[2]);
+        } else {
+            interpret_tile();
         }
         for (int index : kernel_->staged_output_slots) stage_tile<kScatter>(index, shape_[2]);
     }
@@ -176,6 +173,20 @@ class Worker {
             *bound++ = {handler, states[x_slot].operand, states[c_slot].operand};
     }
 
+    const BoundInstruction* get_body() const { return &instructions_[config_->prologue.size() + 1]; }
+
+    void interpret_tile() {
+        int64_t row_length =
+            config_->has_overlapping_lines ? ceil_div(shape_[2], kLineSize) * kLineSize : shape_[2];
+        int64_t length = get_row_count() * row_length, aligned_length = length / kChunkSize * kChunkSize;
+        execute_body(0, aligned_length);
+        if (aligned_length < length && aligned_length && kernel_->can_recompute_elements) {
+            execute_body(length - kChunkSize, length);
+        } else if (aligned_length < length) {
+            execute_partial_chunk(aligned_length, length);
+        }
+    }
+
     void execute_body(int64_t begin, int64_t end) {
         int64_t batch_size = kernel_->direct_noise_slots.empty() ? end - begin : kNoiseBatchSize;
         for (int64_t position = begin; position < end; position += batch_size) {
@@ -185,7 +196,7 @@ class Worker {
                 noise_generators_[index].generate(state.buffer + position % kNoiseBatchSize,
                                                   state.offset + position, count);
             }
-            execute_chunks(&instructions_[config_->prologue.size() + 1], position, position + count);
+            execute_chunks(get_body(), position, position + count);
         }
     }
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from operator import call
 from typing import Any, NamedTuple
 
 import torch
@@ -60,7 +59,10 @@ def _build_kernel(spec: KernelSpec, backend: str) -> Callable[[list], int]:
 
 
 class Plan:
-    """Allocates the results and launches the kernel. The operands are valid, and the kernel can read them."""
+    """Allocates the results and launches the kernel. The operands are valid, and the kernel can read them.
+
+    `launch` takes a list of the operands followed by the entries of `out`, and modifies that list.
+    """
 
     def __init__(
         self,
@@ -72,7 +74,8 @@ class Plan:
         skip_if_one: str = "",
     ) -> None:
         shape, device, self.names = shape_reference.shape, shape_reference.device, list(operands)
-        self.gpu_index = device.index if device.type == "cuda" else None
+        is_one_of_several_gpus = device.type == "cuda" and torch.cuda.device_count() > 1
+        self.gpu_index, self.input_count = device.index if is_one_of_several_gpus else None, len(operands)
         results = allocate_results(program, operands, shape, "meta")
         # For each `out=` tensor: its position among a launch's values, and the inputs to check it against.
         self.user_outputs: list[tuple[int, list[_AliasRange]]] = []
@@ -109,6 +112,8 @@ class Plan:
             skip_if_one,
         )
         self.kernel = _build_kernel(spec, backend)
+        is_simple = len(results) == 1 and not out and self.gpu_index is None
+        self.launch = self._launch_for_one_result if is_simple else self._launch
 
     def _prepare_outputs(self, values: list) -> None:
         for position, alias_ranges in self.user_outputs:
@@ -122,15 +127,23 @@ class Plan:
         for position, allocate in self.allocated_outputs:
             values[position] = allocate()
 
-    def launch(self, values: list) -> list[Tensor]:
-        """`values` are the operands, then the entries of `out`. This modifies the list."""
+    def _launch_for_one_result(self, values: list) -> list[Tensor]:
+        """The commonest case of `_launch`, in three quarters of its time."""
+        result = self.allocators[0]()
+        values.append(result)
+        if invalid := self.kernel(values):
+            validation.check_time_range(self.names[invalid - 1], values[invalid - 1])
+        return [result]
+
+    def _launch(self, values: list) -> list[Tensor]:
         if self.gpu_index is not None and self.gpu_index != torch.cuda.current_device():
             with torch.cuda.device(self.gpu_index):
                 return self.launch(values)
         if self.has_outputs:
             self._prepare_outputs(values)
         else:
-            values += map(call, self.allocators)
+            for allocate in self.allocators:
+                values.append(allocate())
         if invalid := self.kernel(values):
             validation.check_time_range(self.names[invalid - 1], values[invalid - 1])
-        return values[len(self.names) :]
+        return values[self.input_count :]

@@ -87,7 +87,9 @@ def reject_time(name: str, description: str) -> NoReturn:
 
 
 def check_time_type(name: str, value: Any) -> None:
-    """Also checks the range of a number. That of a tensor is checked where it is read."""
+    """Checks the type of a time, and the range of a number. A tensor's range is checked where it is read."""
+    if type(value) is float and 0 <= value <= 1:
+        return
     if isinstance(value, Tensor):
         if value.dtype in FLOAT_DTYPES:
             return

@@ -16,6 +16,9 @@ def _build_euler_program(is_guided: bool, dtype: torch.dtype | None) -> Program:
     return program(store(x + coefficient("dt") * velocity, x, dtype), name="euler_step")
 
 
+_DEFAULT_PROGRAM = _build_euler_program(False, None)
+
+
 def euler_step(
     x: Tensor,
     velocity: Tensor,
@@ -48,13 +51,12 @@ def euler_step(
     >>> fm.euler_step(torch.zeros(2), torch.ones(2), 0.5, uncond=torch.zeros(2), guidance=3.0)
     tensor([1.5000, 1.5000])
     """
+    if uncond is None and guidance is None and dtype is None and out is None:
+        return run(_DEFAULT_PROGRAM, {"x": x, "velocity": velocity, "dt": dt})[0]
     is_guided = uncond is not None
     if is_guided is (guidance is None):
         raise ValueError("uncond and guidance require each other; pass both or neither")
-    if is_guided:
-        operands = {"x": x, "velocity": velocity, "dt": dt, "uncond": uncond, "guidance": guidance}
-    else:
-        operands = {"x": x, "velocity": velocity, "dt": dt}
+    operands = {"x": x, "velocity": velocity, "dt": dt, "uncond": uncond, "guidance": guidance}
     if out is None:
         return run(_build_euler_program(is_guided, dtype), operands)[0]
     validation.check_field("out", out)

@@ -18,8 +18,6 @@ from torch.compiler import is_compiling
 
 from fmkernels.model.writes import call_outside_inference_mode, is_traced
 from fmkernels.ops import run
-from fmkernels.ops.dispatch import bind_program
-from fmkernels.ops.eager import Runner
 from fmkernels.ops.results import Operands
 from fmkernels.sampling.guidance.program import GuidanceSpec
 from fmkernels.sampling.stage import Rows, Stage, is_point
@@ -43,38 +41,31 @@ class TensorState:
         self.squared_norms: Sequence[Tensor] = []
         self._buffers: dict[str, Tensor] = {}  # Private tensors, by the register that may reuse each.
         self._grad_fn: Node | None = None  # The autograd node of `model_input` when it was computed.
-        self._launchers: dict[tuple[Rows, GuidanceSpec | None], tuple[StageProgram, Runner]] | None = None
+        self._programs: dict[tuple[Rows, GuidanceSpec | None], StageProgram] | None = None
 
     def bind_modes(self) -> None:
         """Declares that the grad mode, the transforms and the backend are constant until the last stage.
 
         `apply` can then skip their tests. On a GPU, the host time of a stage is its whole cost.
         """
-        self._launchers = None if is_grad_enabled() or is_traced() else {}
+        self._programs = None if is_grad_enabled() or is_traced() else {}
 
     def apply(self, stage: Stage, inputs: Operands, guidance: GuidanceSpec | None = None) -> str:
         """Runs a stage on the model outputs in `inputs`, and returns the name of its point, if any."""
-        if self._launchers is None or self.is_editable:
+        if self._programs is None or self.is_editable:
             return call_outside_inference_mode(self._apply_in_any_mode, stage, inputs, guidance)
         key = stage.rows, guidance
-        if (launcher := self._launchers.get(key)) is None:
-            launcher = self._launchers[key] = self._bind_stage(stage, inputs, guidance)
-        fused, launch = launcher
-        values = [self.registers["x"], *inputs.values(), *stage.weights.values(), *self.constants.values()]
-        if fused.read:
-            values += map(self.registers.get, fused.read)
-        if fused.written:
-            values += self._get_outputs(fused)
-        return self._store_results(fused, launch(values), True)
-
-    def _bind_stage(
-        self, stage: Stage, inputs: Operands, guidance: GuidanceSpec | None
-    ) -> tuple[StageProgram, Runner]:
-        fused = build_stage_program(stage.rows, guidance, self.spec, False)
-        launch = bind_program(fused.program, ["x", *inputs, *stage.weights, *self.constants, *fused.read])
+        if (fused := self._programs.get(key)) is None:
+            fused = self._programs[key] = build_stage_program(stage.rows, guidance, self.spec, False)
+        operands = {"x": self.registers["x"], **inputs, **stage.weights, **self.constants}
+        for name in fused.read:
+            operands[name] = self.registers[name]
+        out = self._get_outputs(fused) if fused.written else ()
         if is_inference_mode_enabled():
-            return fused, lambda values: call_outside_inference_mode(launch, values)
-        return fused, launch
+            return self._store_results(
+                fused, call_outside_inference_mode(run, fused.program, operands, out), True
+            )
+        return self._store_results(fused, run(fused.program, operands, out), True)
 
     def _apply_in_any_mode(self, stage: Stage, inputs: Operands, guidance: GuidanceSpec | None) -> str:
         merge_edits = False

@@ -139,7 +139,7 @@ def test_100_000_calls_leak_no_memory():
 
 def test_plan_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(plan_cache, "MAX_CACHE_KEYS", 16)
-    monkeypatch.setattr(plan_cache, "plans", {})
+    plan_cache.clear_plans()
     for length in range(1, 100):
         assert fm.euler_step(torch.ones(length), torch.ones(length), 1.0).sum() == 2 * length
     assert len(plan_cache.plans) <= 16

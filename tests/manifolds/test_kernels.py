@@ -33,14 +33,19 @@ def test_training_ops_match_the_reference(backend, name):
         )
 
 
+def record_calls(method, calls):
+    return lambda self, values: calls.append(self) or method(self, values)
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_each_op_is_one_launch(fast_backend, monkeypatch, name, dtype):
     case, path = CASES[name], fm.GeodesicPath(CASES[name].manifold)
-    (noise, data), t, launch, launches = case.sample_points(2, 5, dtype=dtype), torch.rand(5), Plan.launch, []
+    (noise, data), t, launches = case.sample_points(2, 5, dtype=dtype), torch.rand(5), []
     pred = torch.randn(path.manifold.get_tangent_shape(data.shape), requires_grad=True)
-    monkeypatch.setattr(plan_cache, "plans", {})
-    monkeypatch.setattr(Plan, "launch", lambda self, values: launches.append(self) or launch(self, values))
+    plan_cache.clear_plans()
+    for method_name in ("_launch", "_launch_for_one_result"):
+        monkeypatch.setattr(Plan, method_name, record_calls(getattr(Plan, method_name), launches))
 
     def count_launches(function, *args, **options):
         launches.clear()

@@ -184,8 +184,14 @@ def test_progress_counts_steps(capsys):
 
 
 def test_euler_steps_reuse_their_plan_until_the_output_changes_dtype(fast_backend, monkeypatch):
-    calls, dtypes, run = [], iter(4 * [torch.float32] + 4 * [torch.bfloat16]), dispatch.run
-    monkeypatch.setattr(dispatch, "run", lambda *arguments: calls.append(None) or run(*arguments))
+    calls, dtypes, look_up = (
+        [],
+        iter(4 * [torch.float32] + 4 * [torch.bfloat16]),
+        dispatch._run_with_other_plan,
+    )
+    monkeypatch.setattr(
+        dispatch, "_run_with_other_plan", lambda *arguments: calls.append(None) or look_up(*arguments)
+    )
     result = fm.sample(lambda x, t: torch.ones_like(x, dtype=next(dtypes)), torch.zeros(2, 3), steps=8)
     assert_close(result, torch.ones(2, 3))
     assert len(calls) == 2

@@ -9,12 +9,15 @@ import torch
 from fmkernels.backends.cpu import library
 from fmkernels.backends.cpu.access import TileAccess
 from fmkernels.backends.cpu.lowering import lower_program, remove_identity_nodes
-from fmkernels.backends.cpu.tiling import make_tiling
+from fmkernels.backends.cpu.tiling import LONG_ROW_LENGTH, make_tiling
 from fmkernels.backends.layout import KernelSpec, OperandSpec, Strides, make_iteration_space, merge_axes
 
 _SLOT_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.bool: "boolean"}
 
 _MIN_ELEMENTS_TO_RELEASE_GIL = 1 << 14
+
+_MAX_TERM_COUNT = 4  # The limit of csrc/elementwise/linear_combination.h.
+_MAX_SHARED_TILE_ROW_LENGTH = 4096  # Two such rows fill a tile.
 
 _COMPONENT_TILE_SIZE = 2048
 """Each component is staged through its own buffer, so a tile is smaller, to keep them all in the cache."""
@@ -23,13 +26,12 @@ _COMPONENT_TILE_SIZE = 2048
 class _KernelBuilder:
     """Builds the native objects for one spec. An argument index counts the inputs and then the results."""
 
-    def __init__(self, spec: KernelSpec) -> None:
+    def __init__(self, spec: KernelSpec, long_row_length: int) -> None:
         self.spec, self.native = spec, library.load()
         self.program = remove_identity_nodes(spec.program)
         space = make_iteration_space(spec, set(self.program.loaded_inputs))
-        self.tiling = make_tiling(
-            spec, space, _COMPONENT_TILE_SIZE if spec.has_components else self.native.MAX_TILE_SIZE
-        )
+        max_tile_size = _COMPONENT_TILE_SIZE if spec.has_components else self.native.MAX_TILE_SIZE
+        self.tiling = make_tiling(spec, space, max_tile_size, min(long_row_length, max_tile_size))
         self.access = TileAccess(spec, self.tiling, self.native.LINE_SIZE)
         self.input_modes = {
             name: mode
@@ -38,6 +40,40 @@ class _KernelBuilder:
         }
         self.varying_inputs = frozenset(
             name for name, mode in self.input_modes.items() if mode not in ("uniform", "per_row")
+        )
+        half_precision_inputs = frozenset(
+            name
+            for name, operand in zip(spec.names, spec.inputs)
+            if self.input_modes.get(name) == "direct" and operand.dtype != torch.float32
+        )
+        self.bytecode = lower_program(
+            self.program, self.varying_inputs, half_precision_inputs, any(spec.is_user_output)
+        )
+
+    def is_dense_fp32(self, slot_id: int) -> bool:
+        """Whether the slot is an fp32 argument whose tile is accessed in place, without an offset table."""
+        index = self.get_argument_index(slot_id)
+        operand = self.access.operands[index]
+        is_fp32 = index >= 0 and operand.kind == "tensor" and operand.dtype == torch.float32
+        return is_fp32 and self.access.modes[index] == "direct" and self.access.is_dense(index)
+
+    def is_constant_along_rows(self, slot_id: int) -> bool:
+        dependencies = self.program.dependencies
+        return slot_id < len(dependencies) and not dependencies[slot_id] & self.varying_inputs
+
+    def is_linear_combination(self) -> bool:
+        """Whether the loop of csrc/elementwise/linear_combination.h can execute the body."""
+        first, *others = body = self.bytecode.body
+        opcodes = [instruction.opcode for instruction in others]
+        coefficient_ids = [x.c_slot for x in body if x.opcode in ("product", "fma")]
+        return (
+            first.opcode in ("load", "product")
+            and opcodes == ["fma"] * (len(others) - 1) + ["store"]
+            and len(others) <= _MAX_TERM_COUNT
+            and self.program.results[0].kind == "store"
+            and not self.access.has_overlapping_lines
+            and all(self.is_dense_fp32(instruction.x_slot) for instruction in body)
+            and all(map(self.is_constant_along_rows, coefficient_ids))
         )
 
     def get_slot_type(self, operand: OperandSpec) -> Any:
@@ -127,13 +163,7 @@ class _KernelBuilder:
         )
 
     def make_config(self) -> Any:
-        spec, native, outputs_may_alias = self.spec, self.native, any(self.spec.is_user_output)
-        half_precision_inputs = frozenset(
-            name
-            for name, operand in zip(spec.names, spec.inputs)
-            if self.input_modes.get(name) == "direct" and operand.dtype != torch.float32
-        )
-        bytecode = lower_program(self.program, self.varying_inputs, half_precision_inputs, outputs_may_alias)
+        spec, native, bytecode = self.spec, self.native, self.bytecode
         slot_ids = sorted({i for x in bytecode.prologue + bytecode.body for i in (x.x_slot, x.c_slot)})
         slot_ids.sort(key=self.get_argument_index)  # The slots of a group must be consecutive.
         slot_indices = {slot_id: index for index, slot_id in enumerate(slot_ids)}
@@ -151,7 +181,8 @@ class _KernelBuilder:
             tile_shape=self.tiling.tile_shape,
             is_batch_innermost=self.tiling.is_batch_innermost,
             has_overlapping_lines=self.access.has_overlapping_lines,
-            outputs_may_alias=outputs_may_alias,
+            outputs_may_alias=any(spec.is_user_output),
+            is_linear_combination=self.is_linear_combination(),
             offset_tables=list(self.access.table_indices),
             slots=slots,
             prologue=prologue,
@@ -191,7 +222,10 @@ def prepare(spec: KernelSpec) -> Callable[[list], int]:
         A function of the list of inputs followed by results. It returns 0, or 1 + the index of a time tensor
         with a value outside [0, 1], in which case it has written nothing.
     """
-    builder = _KernelBuilder(spec)
+    builder = _KernelBuilder(spec, LONG_ROW_LENGTH)
+    if builder.is_linear_combination():  # That loop reads a coefficient for each row at no cost.
+        with_several_rows = _KernelBuilder(spec, _MAX_SHARED_TILE_ROW_LENGTH + 1)
+        builder = with_several_rows if with_several_rows.is_linear_combination() else builder
     return builder.native.make_launcher(
         builder.make_config(),
         isa=library.instruction_set,

@@ -7,8 +7,8 @@ import torch
 
 from fmkernels.backends.layout import IterationSpace, KernelSpec
 
-_LONG_ROW_LENGTH = 512
-"""A row of at least this length is tiled alone, so that its coefficients are uniform within a tile."""
+LONG_ROW_LENGTH = 512
+"""The interpreter gets a tile for each row of at least this length, so that its coefficients are uniform."""
 
 _MAX_CHUNK_SIZE = 128
 """The interpreter's chunk size with AVX-512. It is a multiple of that of each other instruction set."""
@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
     is_batch_innermost: bool = False
 
 
-def _choose_tile_shape(space: IterationSpace, max_tile_size: int) -> list[int]:
+def _choose_tile_shape(space: IterationSpace, max_tile_size: int, long_row_length: int) -> list[int]:
     """A tile has an extent above 1 along an axis only if it spans all later axes, or is being transposed."""
     plane_count, row_count, column_count = space.sizes[-3:]
     if space.transposed and row_count * column_count > max_tile_size:
@@ -37,7 +37,7 @@ def _choose_tile_shape(space: IterationSpace, max_tile_size: int) -> list[int]:
         max_width = max_tile_size // height // _LINE_SIZE * _LINE_SIZE
         divisors = (x for x in range(max_width, max_width // 2, -_LINE_SIZE) if column_count % x == 0)
         return [1, height, next(divisors, max_width)]
-    if column_count >= _LONG_ROW_LENGTH and not space.transposed:
+    if column_count >= long_row_length and not space.transposed:
         return [1, 1, min(column_count, max_tile_size)]
     max_height = max_tile_size // column_count
     height_alignment = _MAX_CHUNK_SIZE // math.gcd(_MAX_CHUNK_SIZE, column_count)
@@ -89,9 +89,9 @@ def _move_batch_innermost(tiling: Tiling, batch_axis: int, max_tile_size: int) -
     return Tiling(reordered, [*segment_shape, width], tile_shape, is_batch_innermost=True)
 
 
-def make_tiling(spec: KernelSpec, space: IterationSpace, max_tile_size: int) -> Tiling:
+def make_tiling(spec: KernelSpec, space: IterationSpace, max_tile_size: int, long_row_length: int) -> Tiling:
     """The blocks and tiles of `space`, whose batch axis it may move innermost."""
-    tile_shape = _choose_tile_shape(space, max_tile_size)
+    tile_shape = _choose_tile_shape(space, max_tile_size, long_row_length)
     tiling = Tiling(space, [1] * (len(space.sizes) - 3) + tile_shape, tile_shape)
     if space.batch_axis is not None and _prefers_batch_innermost(spec):
         return _move_batch_innermost(tiling, space.batch_axis, max_tile_size)

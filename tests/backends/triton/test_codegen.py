@@ -34,7 +34,7 @@ def run_transposed_sample_loss():
 def print_kernels(monkeypatch, capsys):
     """A function that returns what the print switch shows for a call, with an NVIDIA GPU's fast math."""
     monkeypatch.setenv("FMKERNELS_PRINT_KERNELS", "1")
-    monkeypatch.setattr(plan_cache, "plans", {})
+    plan_cache.clear_plans()
     monkeypatch.setattr(source, "_define_kernel", source._define_kernel.__wrapped__)
     monkeypatch.setattr(elementwise, "_supports_fast_math", lambda: True)
     monkeypatch.setattr(elementwise.ElementwiseKernel, "__call__", lambda kernel, values: 0)
