@@ -150,6 +150,7 @@ for device_type, operation, build_solve, shape, baseline, speedup in [
     ("cuda", RANDOM_ORDER, build_random_order, (32, 1024, 256, 4, 16), WITHOUT_HEAD, 3),
     ("cuda", CONFIDENCE_ORDER, build_confidence_order, (16, 1024, 256, 4, 16), USUAL_LOOP, 5),
     ("cpu", RANDOM_ORDER, build_random_order, (4, 64, 256, 4, 8), WITHOUT_HEAD, 3),
+    ("cpu", RANDOM_ORDER, build_random_order, (4, 64, 256, 4, 16), WITHOUT_HEAD, 3),
     ("cpu", CONFIDENCE_ORDER, build_confidence_order, (4, 64, 256, 4, 8), USUAL_LOOP, 5),
 ]:
     size = "{0} x {1} tokens, {3} layers of width {2}, {4} steps".format(*shape)

@@ -139,10 +139,14 @@ def draw_tokens(
             scale = guidance.view(-1, 1)[device_rows] if isinstance(guidance, Tensor) else guidance
             values = apply_guidance(values, _load_logits(uncond, device_rows, options), scale)
         maximum = values.amax(1, keepdim=True)
+        exponents = values.sub_(maximum)
         # NaN arises where a logit equals an infinite maximum.
-        exponents = values.sub_(maximum).nan_to_num_(0, neginf=-math.inf)
+        if not (is_finite := x.is_cpu and math.isfinite(maximum.sum())):
+            exponents.nan_to_num_(0, neginf=-math.inf)
         columns = _draw_columns(_compute_weights(exponents, options, row_quantiles), row_quantiles)
-        output.view(-1)[device_rows] = columns.where(maximum > -math.inf, -1)[:, 0]
+        output.view(-1)[device_rows] = (columns if is_finite else columns.where(maximum > -math.inf, -1))[
+            :, 0
+        ]
         if options.score != "none":
             scores.view(-1)[rows] = _compute_scores(exponents, columns, options.score, quantiles.device)
     if x.is_cpu:  # The op has checked the tokens, and it checks the quantiles next.

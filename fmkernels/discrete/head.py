@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeGuard
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fmkernels import _torch_compat, backends
@@ -16,7 +17,8 @@ from fmkernels.model.call import ModelCall
 from fmkernels.ops import validation
 from fmkernels.ops.tracing import can_read_values
 
-# For this few rows, a CPU's BLAS computes weight @ hidden.T faster than hidden @ weight.T.
+# For this few rows, a CPU's BLAS computes weight @ hidden.T faster than hidden @ weight.T, and fastest
+# for a multiple of 16 rows.
 _MAX_TRANSPOSED_ROW_COUNT = 64
 
 type Head = Callable[[Tensor], Tensor]
@@ -57,9 +59,9 @@ def _can_fuse(head: Head, hidden: Tensor) -> TypeGuard[nn.Linear]:
 def apply_head(head: Head, hidden: Tensor) -> Tensor:
     """Returns the validated [N, V] logits of [N, H] hidden states."""
     if hidden.is_cpu and len(hidden) <= _MAX_TRANSPOSED_ROW_COUNT and _can_fuse(head, hidden):
-        weight, bias = head.weight, head.bias
-        logits = weight @ hidden.T if bias is None else torch.addmm(bias[:, None], weight, hidden.T)
-        return logits.T.contiguous()
+        weight, bias, columns = head.weight, head.bias, F.pad(hidden, (0, 0, 0, -len(hidden) % 16)).T
+        logits = weight @ columns if bias is None else torch.addmm(bias[:, None], weight, columns)
+        return logits.T[: len(hidden)].contiguous()
 
     def check_output(_: str, logits: Tensor, __: str, rows: Tensor) -> None:
         check_logits("head's output", logits, "its input", rows[:, 0])

@@ -12,6 +12,8 @@ from fmkernels.ops.tracing import can_read_values
 from fmkernels.paths import LINEAR, Path
 from fmkernels.paths.base import ScheduledPath
 
+_BITS_OF_ONE = 0x3F800000  # The bits of a negative float, a NaN or a float above 1 are a larger integer.
+
 
 def _compute_threshold(
     t: Tensor | float, path: ScheduledPath, data: Tensor, like: Tensor
@@ -19,7 +21,7 @@ def _compute_threshold(
     """Returns kappa on the host. NumPy validates the usual [B] times in a fifth of the time of torch ops."""
     if path is LINEAR and isinstance(t, Tensor) and t.dtype is torch.float32 and t.shape == data.shape[:1]:
         times = t.numpy(force=True)
-        if np.minimum(times, 1 - times).min(initial=0) >= 0:
+        if times.view(np.uint32).max(initial=0) <= _BITS_OF_ONE:
             return times.reshape(len(times), *[1] * (data.ndim - 1))
     kappa = schedule.compute_kappa(path, schedule.prepare_time("t", t, path, "data", data, like)).value
     return kappa.float().numpy(force=True) if isinstance(kappa, Tensor) else kappa
@@ -28,8 +30,8 @@ def _compute_threshold(
 def _select_tokens(noise: Tensor | int, data: Tensor, is_data: np.ndarray) -> Tensor:
     """Computes `where` without its unpredictable branches. An overflow wraps around and cancels."""
     source = noise.numpy() if isinstance(noise, Tensor) else int(noise)
-    x_t = data - noise
-    tokens = x_t.numpy()
+    x_t = torch.empty_like(data)
+    tokens = np.subtract(data.numpy(), source, out=x_t.numpy())
     tokens *= is_data
     tokens += source
     return x_t

@@ -47,6 +47,9 @@ def take_rows(values: Tensor, rows: Rows) -> Tensor:
         if matrix.is_contiguous():  # For other strides, index_select may copy the whole tensor.
             return matrix.index_select(0, rows)
     if isinstance(rows, slice):
+        outer_index, start = divmod(rows.start, values.shape[-2])
+        if values.ndim == 3 and (stop := start + rows.stop - rows.start) <= values.shape[1]:
+            return values[outer_index, start:stop]
         rows = torch.arange(rows.start, rows.stop, device=values.device)
     # Unlike torch.unravel_index, this copies nothing from the host, so a CUDA graph can capture it.
     shape = values.shape[:-1]
