@@ -1,5 +1,6 @@
 """The op that draws tokens from logits: its choice of backend and its registration."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -73,7 +74,7 @@ def draw_tokens(
         `x` as int64 with the drawn tokens, and their float64 scores, which are -inf where nothing was drawn.
     """
     scales = (guidance.float(), 1.0) if isinstance(guidance, Tensor) else (None, guidance)
-    run: Any = draw_op if needs_dispatcher(logits) else _run
+    run: Callable[..., tuple[Tensor, Tensor]] = draw_op if needs_dispatcher(logits) else _run
     return run(x.long(), quantiles, logits, uncond, *scales, backends.should_use_triton(logits), *options)
 
 

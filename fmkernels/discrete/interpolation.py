@@ -10,21 +10,25 @@ from fmkernels.discrete.validation import check_matching, check_token_value, che
 from fmkernels.ops import validation
 from fmkernels.ops.tracing import can_read_values
 from fmkernels.paths import LINEAR, Path
-from fmkernels.paths.base import ScheduledPath
 
 _BITS_OF_ONE = 0x3F800000  # The bits of a negative float, a NaN or a float above 1 are a larger integer.
 
 
-def _compute_threshold(
-    t: Tensor | float, path: ScheduledPath, data: Tensor, like: Tensor
-) -> np.ndarray | float:
-    """Returns kappa on the host. NumPy validates the usual [B] times in a fifth of the time of torch ops."""
-    if path is LINEAR and isinstance(t, Tensor) and t.dtype is torch.float32 and t.shape == data.shape[:1]:
-        times = t.numpy(force=True)
-        if times.view(np.uint32).max(initial=0) <= _BITS_OF_ONE:
-            return times.reshape(len(times), *[1] * (data.ndim - 1))
-    kappa = schedule.compute_kappa(path, schedule.prepare_time("t", t, path, "data", data, like)).value
-    return kappa.float().numpy(force=True) if isinstance(kappa, Tensor) else kappa
+def _draw_in_pairs(t: Tensor | float, data: Tensor, generator: torch.Generator | None) -> np.ndarray | None:
+    """Returns torch.rand(data.shape) < t in half the time, for valid [B] fp32 times and rows of even length.
+
+    For any other input it returns None. A 64-bit integer costs little more than one float, and its two words
+    hold the 24 random bits of two consecutive floats, in swapped order.
+    """
+    if not isinstance(t, Tensor) or t.dtype is not torch.float32 or t.shape != data.shape[:1]:
+        return None
+    times, count = t.numpy(force=True), data.numel()
+    if not count or count // len(times) % 2 or times.view(np.uint32).max() > _BITS_OF_ONE:
+        return None
+    words = data.new_empty(count // 2, dtype=torch.int64).random_(generator=generator).numpy().view(np.int32)
+    words &= 2**24 - 1
+    is_below = words.reshape(len(times), -1) < np.ceil(times * 2**24).astype(np.int32)[:, None]
+    return is_below.view(np.uint16).byteswap().view(bool).reshape(data.shape)
 
 
 def _select_tokens(noise: Tensor | int, data: Tensor, is_data: np.ndarray) -> Tensor:
@@ -77,12 +81,13 @@ def interpolate(
         check_token_value("noise", noise, data.dtype)
     validation.check_generator(generator)
     path = schedule.validate_mixture_path(path)
-    uniform = data.new_empty(data.shape, dtype=torch.float32)
-    if can_read_values(uniform, t, noise) and not _torch_compat.is_transform_active():
-        threshold = _compute_threshold(t, path, data, uniform)
-        return _select_tokens(noise, data, uniform.uniform_(generator=generator).numpy() < threshold)
-    kappa = schedule.compute_kappa(path, schedule.prepare_time("t", t, path, "data", data, uniform)).value
-    # On a GPU, bernoulli fails a device-side assertion where kappa is NaN. On a CPU it draws the numbers of
-    # uniform_, in three times the time.
-    is_data = torch.bernoulli((uniform.zero_() + kappa).detach().float(), generator=generator)
-    return data.where(is_data.bool(), noise)
+    is_readable = can_read_values(data, t, noise) and not _torch_compat.is_transform_active()
+    if is_readable and path is LINEAR and (is_data := _draw_in_pairs(t, data, generator)) is not None:
+        return _select_tokens(noise, data, is_data)
+    like = data.new_empty(data.shape, dtype=torch.float32)
+    kappa = schedule.compute_kappa(path, schedule.prepare_time("t", t, path, "data", data, like)).value
+    kappa = kappa.detach().float() if isinstance(kappa, Tensor) else kappa
+    if is_readable:  # On a CPU, bernoulli draws the same numbers in three times the time.
+        return _select_tokens(noise, data, (like.uniform_(generator=generator) < kappa).numpy())
+    # On a GPU, bernoulli fails a device-side assertion where kappa is NaN.
+    return data.where(torch.bernoulli(like.zero_() + kappa, generator=generator).bool(), noise)

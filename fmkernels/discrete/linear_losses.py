@@ -5,7 +5,7 @@ computed once. The gradients stay in fp32 until the backward pass has multiplied
 that are not summed have one grad_output for each token, so their backward pass computes the logits again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -148,7 +148,7 @@ def _compute_backward(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[T
     elif is_precomputed and (owned or stored):
         gradients = [gradient * grad_output for gradient in owned or stored]
     else:
-        run: Any = _op if needs_dispatcher(grad_output) else _run
+        run: Callable[..., tuple[Tensor, ...]] = _op if needs_dispatcher(grad_output) else _run
         options = ctx.dtype, ctx.use_triton, ctx.is_cross_entropy
         gradients = run(*tensors, grad_losses.contiguous(), needs_gradients, *options)[1:]
     return *[x if is_needed else None for x, is_needed in zip(gradients, needs_gradients)], *[None] * 8

@@ -47,6 +47,15 @@ def test_interpolate_matches_reference_and_follows_its_generator(dtype, time_sha
     assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("shape", [(5,), (5, 7), (5, 300), (5, 3, 2), (5, 0)])
+def test_interpolate_draws_the_numbers_of_rand(shape):
+    t = torch.tensor([0, 1e-3, 0.5, 0.9, 1])
+    torch.manual_seed(1)
+    actual = interpolate(0, torch.ones(shape, dtype=torch.int64), t).bool(), torch.rand(3)
+    torch.manual_seed(1)
+    assert_close(actual, (torch.rand(shape) < t.view(5, *[1] * (len(shape) - 1)), torch.rand(3)))
+
+
 @settings(max_examples=12)
 @given(
     st.integers(2, 70),
@@ -261,8 +270,12 @@ def test_bad_step_input(error, message, change):
         (ValueError, "noise must be a token from 0 to 255", lambda: {"noise": 256}),
         (TypeError, "cannot hold every token", lambda: {"noise": torch.tensor([256, 0])}),
         (ValueError, r"noise has shape \[1\]", lambda: {"noise": torch.zeros(1, dtype=torch.uint8)}),
-        (ValueError, "t must lie in", lambda: {"t": torch.tensor([0.5, 1.001])}),
-        (ValueError, "t must lie in", lambda: {"t": torch.tensor([0.5, math.nan])}),
+        (ValueError, "t must lie in", lambda: {"t": torch.tensor([0.5, 1.001]), "data": torch.eye(2).int()}),
+        (
+            ValueError,
+            "t must lie in",
+            lambda: {"t": torch.tensor([0.5, math.nan]), "data": torch.eye(2).int()},
+        ),
         (TypeError, "t must be a float", lambda: {"t": torch.tensor([0, 1])}),
     ],
 )
