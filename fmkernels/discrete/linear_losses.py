@@ -150,7 +150,7 @@ def _compute_backward(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[T
     else:
         run: Callable[..., tuple[Tensor, ...]] = _op if needs_dispatcher(grad_output) else _run
         options = ctx.dtype, ctx.use_triton, ctx.is_cross_entropy
-        gradients = run(*tensors, grad_losses.contiguous(), needs_gradients, *options)[1:]
+        gradients = [*run(*tensors, grad_losses.contiguous(), needs_gradients, *options)[1:]]
     return *[x if is_needed else None for x, is_needed in zip(gradients, needs_gradients)], *[None] * 8
 
 
