@@ -1,5 +1,5 @@
-// Vectorized elementary functions, accurate to about two units in the last place. Each reduces its argument to
-// a short interval, on which it evaluates a truncated Taylor series. A NaN argument gives NaN.
+// Vectorized elementary functions, accurate to about two units in the last place. Each reduces its argument
+// to a short interval, on which it evaluates a truncated Taylor series. A NaN argument gives NaN.
 #pragma once
 
 #include "../common/simd.h"

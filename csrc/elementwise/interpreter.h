@@ -117,17 +117,23 @@ constexpr int get_handler_index(Opcode opcode, AddressingMode c_mode, SlotType x
 #define CHUNK_FUNCTION(name, expression)                                                   \
     __attribute__((noinline)) static void apply_##name(F32* values, const F32* operands) { \
         for (int i = 0; i < kRegisterCount; ++i) {                                         \
-            [[maybe_unused]] F32 acc = values[i], x = operands[i];                         \
+            [[maybe_unused]] const F32 &acc = values[i], &x = operands[i];                 \
             values[i] = expression;                                                        \
         }                                                                                  \
     }
 FOR_EACH_INSTRUCTION(NO_FUNCTION, NO_FUNCTION, CHUNK_FUNCTION)
 
+// The X of a unary function is an arbitrary slot, which may be too short to read.
+constexpr bool is_binary_function(Opcode opcode) {
+    return opcode == Opcode::atan2 || opcode == Opcode::remainder;
+}
+
 #define CALLING_HANDLER(T, XMode, name)                                                            \
     name##_kUniform_##T##_##XMode : {                                                              \
         _Pragma("GCC unroll 8") for (int i = 0; i < kRegisterCount; ++i) {                         \
             values[i] = registers[i];                                                              \
-            operands[i] = load_f32(get_vector_address<T, XMode>(instruction->x, position, i));     \
+            if constexpr (is_binary_function(Opcode::name))                                        \
+                operands[i] = load_f32(get_vector_address<T, XMode>(instruction->x, position, i)); \
         }                                                                                          \
         apply_##name(values, operands);                                                            \
         _Pragma("GCC unroll 8") for (int i = 0; i < kRegisterCount; ++i) registers[i] = values[i]; \

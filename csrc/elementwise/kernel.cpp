@@ -87,8 +87,8 @@ class InterpretedKernel final : public Kernel {
             block_count_ *= grid_shape_.back();
             block_size *= config_.block_shape[axis];
         }
-        grain_size_ = ceil_div(
-            kGrainSize, block_size * std::max<int64_t>(config_.body.size() / kShortProgramLength, 1));
+        grain_size_ = ceil_div(kGrainSize,
+                               block_size * std::max<int64_t>(config_.body.size() / kShortProgramLength, 1));
         for (const Reduction& reduction : config_.reductions) {
             int64_t per_block = reduction.segment_length ? block_size / reduction.segment_length : 1;
             int64_t count = config_.is_batch_innermost

@@ -86,8 +86,8 @@ void copy_transposed(float* buffer, int64_t pitch, T* tensor, PlaneLayout layout
     }
 }
 
-// Copies a few interleaved channels to or from rows of the buffer that are `pitch` floats apart. With a constant
-// channel count, the compiler turns the loop into shuffles.
+// Copies a few interleaved channels to or from rows of the buffer that are `pitch` floats apart. With a
+// constant channel count, the compiler turns the loop into shuffles.
 template <Direction D, int RowCount, class T>
 void copy_interleaved(float* __restrict buffer, int64_t pitch, T* tensor, int64_t column_count) {
     constexpr bool needs_conversion = !std::is_same_v<T, float>;
@@ -122,7 +122,9 @@ bool try_copy_interleaved(float* buffer, int64_t pitch, T* tensor, int64_t row_c
 // Copies `vector_count` contiguous vectors to or from consecutive staging buffers, one for each component.
 template <Direction D, class T>
 void copy_components(float* buffers, T* tensor, int64_t vector_count, int size) {
-    if (try_copy_interleaved<D>(buffers, kStagingBufferSize, tensor, size, vector_count)) return;
+    // copy_interleaved converts 16-bit values through a buffer of one tile.
+    bool fits = std::is_same_v<T, float> || size * vector_count <= kMaxTileSize;
+    if (fits && try_copy_interleaved<D>(buffers, kStagingBufferSize, tensor, size, vector_count)) return;
     int transposed_size = vector_count < kLanes ? 0 : size / kLanes * kLanes;
     if (transposed_size)
         copy_transposed<D>(buffers, kStagingBufferSize, tensor, {transposed_size, vector_count, 1, size});

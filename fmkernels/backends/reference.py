@@ -10,8 +10,9 @@ from fmkernels.backends.sharding import is_sharded, replicate_like
 from fmkernels.formula import Program
 
 
-def divide_or_zero(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(b == 0, 0, a / torch.where(b == 0, 1, b))
+def divide_or_zero(a: Tensor | float, b: Tensor) -> Tensor:
+    is_zero = b == 0
+    return torch.where(is_zero, 0, a / torch.where(is_zero, 1, b))
 
 
 _TORCH_OPS: dict[str, Callable[..., Tensor]] = {
@@ -47,13 +48,14 @@ def evaluate_program(
     """`operands` are validated tensors and numbers, and `shape_reference` is any of the fields."""
     tensors = [x for x in operands.values() if isinstance(x, Tensor)]
     compute_dtype = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
-    sharded = next((x for x in tensors if is_sharded(x)), None)
+    sharded, device = next((x for x in tensors if is_sharded(x)), None), shape_reference.device
 
     def load(value: Tensor | float, role: str = "") -> Tensor:
-        if not isinstance(value, Tensor):
-            value = torch.full((), value, dtype=compute_dtype, device=shape_reference.device)
-        value = replicate_like(value.to(shape_reference.device, compute_dtype), sharded)
-        value = value.reshape(value.shape + (1,) * (shape_reference.ndim - value.ndim))
+        if isinstance(value, Tensor):
+            value = replicate_like(value.to(device, compute_dtype), sharded)
+            value = value.reshape(value.shape + (1,) * (shape_reference.ndim - value.ndim))
+        else:
+            value = replicate_like(torch.full((), value, dtype=compute_dtype, device=device), sharded)
         # One comparison, not two: a compiled CPU loop repeats this check for each vector.
         return torch.where(value * (1 - value) >= 0, value, torch.nan) if role == "time" else value
 
@@ -69,8 +71,9 @@ def evaluate_program(
             values[index] = torch.stack([values[i].expand(shape_reference.shape) for i in args], -1)
         else:
             values[index] = _TORCH_OPS[op](*(values[i] for i in args))
-        for argument in {i for i in args if program.last_uses[i] == index}:
-            del values[argument]
+        for argument in args:
+            if program.last_uses[argument] == index:
+                values[argument] = None  # A long program would otherwise hold hundreds of tensors.
 
     outputs = []
     for position, (result, dtype) in enumerate(zip(program.results, dtypes)):

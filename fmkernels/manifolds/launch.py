@@ -86,6 +86,8 @@ def find_invalid_points(
     with backends.use_backend("reference"):
         for name in program.checked_names:
             count_program = _build_count_program(spec, name, program.is_masked)
-            if count := _read_count(run_passes(spec, count_program, operands)[0]):
+            other_fields = set(program.field_names) - {name}
+            inputs = {key: value for key, value in operands.items() if key not in other_fields}
+            if count := _read_count(run_passes(spec, count_program, inputs)[0]):
                 return name, count
     return None

@@ -98,7 +98,7 @@ def test_point_off_the_manifold_raises_or_gives_nan(name):
     with pytest.raises(ValueError, match=r"data must lie on .* 1 of its points"):
         fm.interpolate(x, y, 0.5, path=path)
     with pytest.raises(ValueError, match="x must lie on"):
-        manifold.log(y, x)
+        manifold.log(y[None], x[None])
     torch.compiler.reset()
     velocity = torch.compile(
         lambda y: fm.target_velocity(x, y, 0.5, path=path), fullgraph=True, backend="eager"
