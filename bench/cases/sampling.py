@@ -11,12 +11,11 @@ from bench.harness import OURS, Case, Target, Workload
 
 SHAPES = [(256, 2), (1, 16, 128, 128), (1, 16, 21, 90, 160)]
 STEPS, GUIDANCE_SCALE, REVERSED = 50, 3.5, fm.LinearPath().reversed()
-EULER, GUIDED, GUIDED_WITH_COPY, TWO_TENSORS, RK4, UNIPC = (
+EULER, GUIDED, TWO_TENSORS, RK4, UNIPC = (
     f"{name}, {STEPS} steps"
     for name in (
         "Euler",
         "guided Euler",
-        "guided Euler, output copied",
         "Euler on two tensors",
         "RK4",
         "UniPC",
@@ -86,15 +85,12 @@ def build_euler(shape, dtype, device):
     return make_workload(ours | make_euler_baselines(identity_model, x), x.float() * (1 - 1 / STEPS) ** STEPS)
 
 
-def build_guided_euler(copies_output, shape, dtype, device):
-    """`sample` copies the first of two outputs unless it is x itself. With a real model it never is."""
+def build_guided_euler(shape, dtype, device):
+    """Only `sample` copies the first of two outputs, in case the second call overwrites it."""
     x, constant = (torch.randn(shape, device=device).to(dtype) for _ in range(2))
-    cond, uncond = identity_model, lambda x, t: constant
-    scale = GUIDANCE_SCALE
-    if copies_output:  # The same velocity, with the two models exchanged.
-        cond, uncond, scale = uncond, cond, 1 - scale
+    guidance = {"guidance": GUIDANCE_SCALE, "uncond": lambda x, t: constant}
     implementations = {
-        OURS: lambda: fm.sample(cond, x, steps=STEPS, path=REVERSED, guidance=scale, uncond=uncond),
+        OURS: lambda: fm.sample(identity_model, x, steps=STEPS, path=REVERSED, **guidance),
         **make_euler_baselines(lambda x, t: torch.lerp(constant, x, GUIDANCE_SCALE), x),
         # diffusers' pipelines guide with three ops. torch.lerp is the faster form.
         UNFUSED_GUIDANCE: make_euler_baselines(lambda x, t: constant + GUIDANCE_SCALE * (x - constant), x)[
@@ -154,8 +150,7 @@ LIBRARIES = ["flow_matching", "diffusers"]
 # The operation, its builder, its shapes, the baselines of its CPU target, that speedup, and other baselines.
 OPERATIONS = [
     (EULER, build_euler, SHAPES, LIBRARIES, 2, [PLAIN_LOOP]),
-    (GUIDED, functools.partial(build_guided_euler, False), SHAPES, LIBRARIES, 3, [UNFUSED_GUIDANCE]),
-    (GUIDED_WITH_COPY, functools.partial(build_guided_euler, True), SHAPES, ["diffusers"], 2, [PLAIN_LOOP]),
+    (GUIDED, build_guided_euler, SHAPES, LIBRARIES, 3, [UNFUSED_GUIDANCE, PLAIN_LOOP]),
     (TWO_TENSORS, build_two_tensors, SHAPES[:2], [TWO_SOLVES], 1, []),
     (RK4, functools.partial(build_runge_kutta, "rk4"), SHAPES, ["torchdiffeq"], 3, []),
     (DOPRI5, functools.partial(build_runge_kutta, "dopri5"), SHAPES, ["torchdiffeq"], 3, []),

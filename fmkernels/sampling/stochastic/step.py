@@ -1,6 +1,7 @@
 """One stochastic step with its log-density, for callers who own their sampling loop."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -166,6 +167,7 @@ def sde_step(
     operands = {"x": x, "velocity": velocity, "t": t, "t_next": t_next, "count": math.prod(x.shape[1:])}
     operands.update(_compute_coefficients(x, t, t_next, scale, path))
 
+    results: Sequence[Tensor]
     statistics = ("log_density", "mean") if return_distribution else ("log_density",)
     if x_next is not None:
         results = [x_next, *run(_build_sde_program(statistics, None), {**operands, "x_next": x_next})]
