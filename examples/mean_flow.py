@@ -1,4 +1,4 @@
-"""Trains a small class-conditional transformer with MeanFlow on 8x8 digits, and samples it in one step.
+"""Trains a small class-conditional transformer with guided MeanFlow on 8x8 digits, and samples it in one step.
 
     python examples/mean_flow.py --output mean_flow.png
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from digits import CLASS_COUNT, compute_accuracy, load_images, save_grid
+from digits import CLASS_COUNT, NULL_LABEL, compute_accuracy, load_images, save_grid
 from einops import rearrange
 from torch import nn
 from tqdm import trange
@@ -18,11 +18,14 @@ from tqdm import trange
 import fmkernels as fm
 
 PATCH_SIZE, PATCHES_PER_SIDE = 4, 2
-PATH = fm.LinearPath().reversed()  # As in the MeanFlow paper: noise at t=1, and r <= t.
+# The noise is at t=1, as in the MeanFlow paper. Its mixing of 0.5 would leave these digits little variety.
+MEAN_FLOW = fm.MeanFlow(
+    path=fm.LinearPath().reversed(), equal_probability=0.5, power=0.5, guidance=1.0, mixing=0.15
+)
 
 
 class TransformerBlock(nn.Module):
-    """It calls torch's own attention, which `mean_flow_loss` redirects to the fused JVP."""
+    """This block calls torch's own attention, which `MeanFlow` redirects to the fused JVP."""
 
     def __init__(self, width, head_count):
         super().__init__()
@@ -49,16 +52,15 @@ class MeanFlowTransformer(nn.Module):
         super().__init__()
         self.register_buffer("frequencies", torch.pi * torch.arange(1, 5) / 2)
         self.time_embedding = nn.Linear(16, width)
-        self.label_embedding = nn.Embedding(CLASS_COUNT, width)
+        self.label_embedding = nn.Embedding(CLASS_COUNT + 1, width)
         self.position_embedding = nn.Parameter(torch.randn(PATCHES_PER_SIDE**2, width))
         self.input_layer, self.output_layer = nn.Linear(PATCH_SIZE**2, width), nn.Linear(width, PATCH_SIZE**2)
         self.blocks = nn.Sequential(*(TransformerBlock(width, head_count) for _ in range(depth)))
 
     def forward(self, x, r, t, labels):
         angles = torch.cat([t[:, None] * self.frequencies, (t - r)[:, None] * self.frequencies], dim=1)
-        context = self.time_embedding(torch.cat([angles.sin(), angles.cos()], dim=1)) + self.label_embedding(
-            labels
-        )
+        time_features = torch.cat([angles.sin(), angles.cos()], dim=1)
+        context = self.time_embedding(time_features) + self.label_embedding(labels)
         patches = rearrange(x, "b (h p) (w q) -> b (h w) (p q)", p=PATCH_SIZE, q=PATCH_SIZE)
         tokens = self.blocks(self.input_layer(patches) + self.position_embedding + context[:, None])
         return rearrange(
@@ -71,10 +73,11 @@ def train_model(model, images, labels, steps, batch_size=128):
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.1)
     for _ in trange(steps, desc="training"):
         indices = torch.randint(len(images), (batch_size,), device=images.device)
-        data, model_kwargs = images[indices], {"labels": labels[indices]}
-        r, t = fm.sample_time_pair(batch_size, equal_probability=0.5, path=PATH, device=data.device)
-        loss = fm.mean_flow_loss(
-            model, fm.lazy_noise(data), data, r, t, path=PATH, model_kwargs=model_kwargs, power=0.5
+        loss = MEAN_FLOW.compute_loss(
+            model,
+            images[indices],
+            model_kwargs={"labels": labels[indices]},
+            uncond_kwargs={"labels": NULL_LABEL},
         )
         optimizer.zero_grad()
         loss.backward()
@@ -84,7 +87,7 @@ def train_model(model, images, labels, steps, batch_size=128):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--output", type=Path, default="mean_flow.png")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
@@ -96,9 +99,7 @@ def main():
     train_model(model, images, labels, args.steps)
     requested_labels = torch.arange(CLASS_COUNT, device=args.device).repeat_interleave(100)
     noise = torch.randn(len(requested_labels), 8, 8, device=args.device)
-    samples = fm.mean_flow_sample(model, noise, path=PATH, model_kwargs={"labels": requested_labels}).clamp(
-        -1, 1
-    )
+    samples = MEAN_FLOW.sample(model, noise, model_kwargs={"labels": requested_labels}).clamp(-1, 1)
     save_grid(samples, args.output)
     accuracy = compute_accuracy(samples, requested_labels, images, labels)
     sample_std, real_std = (
