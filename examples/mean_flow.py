@@ -1,4 +1,4 @@
-"""Trains a small class-conditional transformer with guided MeanFlow on 8x8 digits, and samples it in one step.
+"""Trains a class-conditional transformer with guided MeanFlow on 8x8 digits, and samples it in one step.
 
     python examples/mean_flow.py --output mean_flow.png
 

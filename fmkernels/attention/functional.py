@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,22 +16,27 @@ from fmkernels._torch_compat import (
     get_transform_names,
     is_forward_ad_active,
 )
+from fmkernels.attention.chunked import AttentionOperands
 from fmkernels.attention.registered import attention_output, compute_tangent
 from fmkernels.attention.unfused import attend_unfused, draw_dropout_mask
 from fmkernels.ops.operands import to_saveable
 
+if TYPE_CHECKING:
+    from torch.nn.attention.bias import CausalBias
+
 _FUSED_TYPES = (*PLAIN_TENSOR_TYPES, *TRACING_TENSOR_TYPES, type(None))
 
 
-def _materialize_causal_bias(mask: Any, device: torch.device) -> Tensor | None:
+def _materialize_causal_bias(mask: Tensor | None, device: torch.device) -> Tensor | None:
     """Converts a `torch.nn.attention.bias.CausalBias`, which holds no values, to a boolean tensor."""
     if type(mask).__name__ != "CausalBias":  # Importing the class would import the compiler.
         return mask
-    diagonal = mask.seq_len_kv - mask.seq_len_q if mask.variant.name == "LOWER_RIGHT" else 0
-    return torch.ones(mask.seq_len_q, mask.seq_len_kv, dtype=torch.bool, device=device).tril(diagonal)
+    bias = cast("CausalBias", mask)
+    diagonal = bias.seq_len_kv - bias.seq_len_q if bias.variant.name == "LOWER_RIGHT" else 0
+    return torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=device).tril(diagonal)
 
 
-def _cast_like_torch(tensors: Sequence[Tensor | None], output: Tensor) -> list[Tensor | None]:
+def _cast_like_torch(tensors: Sequence[Tensor | None], output: Tensor) -> list:
     """Casts query, key, value and mask, or their tangents, as torch did to compute `output`."""
     *inputs, mask = tensors
     dtype = output.dtype
@@ -40,10 +45,8 @@ def _cast_like_torch(tensors: Sequence[Tensor | None], output: Tensor) -> list[T
     return [*[x if x is None or x.dtype == dtype else x.to(dtype) for x in inputs], mask]
 
 
-def _to_four_dimensions(tensor: Tensor | None, output: Tensor) -> Tensor | None:
+def _to_four_dimensions(tensor: Tensor, output: Tensor) -> Tensor:
     """Broadcasts the dimensions before the heads to those of `output`, and flattens them."""
-    if tensor is None or tensor.ndim == output.ndim == 4:
-        return tensor
     tensor = tensor[(None,) * (max(output.ndim, 4) - tensor.ndim)]
     return tensor.expand(*output.shape[:-3], -1, -1, -1).flatten(0, -4) if output.ndim > 4 else tensor
 
@@ -60,7 +63,7 @@ def _get_scale(query: Tensor, scale: float | None) -> float:
 
 
 def _attend_fused(
-    attend: Callable[..., Tensor], options: dict, *tensors: Any
+    attend: Callable[..., Tensor], options: dict, *tensors: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output and its tangent. `tensors` are query, key, value, mask and their four tangents."""
     primals, tangents = tensors[:4], tensors[4:]
@@ -71,24 +74,25 @@ def _attend_fused(
     if not (output.numel() and primals[2].numel()):
         return output, torch.zeros_like(output)
     operands = [*_cast_like_torch(primals, output), *_cast_like_torch(tangents, output), output.detach()]
-    operands = [_to_four_dimensions(x, output) for x in operands]
-    tangent = compute_tangent(*operands, bool(options["is_causal"]), _get_scale(primals[0], options["scale"]))
+    if any(x is not None and x.ndim != 4 for x in operands):
+        operands = [x if x is None else _to_four_dimensions(x, output) for x in operands]
+    scale = _get_scale(primals[0], options["scale"])
+    tangent = compute_tangent(
+        AttentionOperands(*operands[:8]), operands[8], bool(options["is_causal"]), scale
+    )
     return output, tangent if output.ndim == 4 else tangent.reshape(output.shape)
 
 
 def _attend_unfused(inputs: list, dropout_p: float, options: dict, is_only_jvp: bool) -> Tensor:
-    primals = [x.detach() if isinstance(x, Tensor) else x for x in inputs]
-    _check_lengths(*primals[1:3])
-    output = F.scaled_dot_product_attention(
-        *primals, **options
-    )  # This validates the arguments as torch does.
+    query, key, value, mask = (x.detach() if isinstance(x, Tensor) else x for x in inputs)
+    _check_lengths(key, value)
+    # This call also validates the arguments as torch does.
+    output = F.scaled_dot_product_attention(query, key, value, mask, **options)
     dropout_mask = None
-    if dropout_p and output.is_cuda and is_only_jvp and output.numel() and primals[1].numel():
-        dropout_mask = draw_dropout_mask(*primals, dropout_p, options)
-    scale = _get_scale(primals[0], options["scale"])
-    return attend_unfused(
-        _cast_like_torch(inputs, output), output, dropout_p, dropout_mask, options["is_causal"], scale
-    )
+    if dropout_p and output.is_cuda and is_only_jvp and output.numel() and key.numel():
+        dropout_mask = draw_dropout_mask(query, key, value, mask, dropout_p, options)
+    inputs, scale = _cast_like_torch(inputs, output), _get_scale(query, options["scale"])
+    return attend_unfused(inputs, output, dropout_p, dropout_mask, options["is_causal"], scale)
 
 
 def scaled_dot_product_attention(
@@ -130,7 +134,7 @@ def scaled_dot_product_attention(
     >>> torch.func.jvp(attend, (value,), (torch.ones_like(value),))[1].mean()
     tensor(1.)
     """
-    options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    options: dict = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
     if not is_forward_ad_active() or not all(
         isinstance(x, Tensor) and not x.is_nested for x in (query, key, value)
     ):
@@ -139,10 +143,8 @@ def scaled_dot_product_attention(
     attn_mask = to_saveable(attn_mask)
     inputs = [query, key, value, _materialize_causal_bias(attn_mask, query.device)]
     transform_names = get_transform_names()
-    if transform_names not in (
-        (),
-        ("Jvp",),
-    ):  # unpack_dual sees only the tangents of the innermost transform.
+    # unpack_dual sees only the tangents of the innermost transform.
+    if transform_names not in ((), ("Jvp",)):
         return _attend_unfused(inputs, dropout_p, options, False)
     primals, tangents = zip(
         *[forward_ad.unpack_dual(x) if isinstance(x, Tensor) else (x, None) for x in inputs]
@@ -154,7 +156,7 @@ def scaled_dot_product_attention(
         return _attend_unfused(inputs, dropout_p, options, True)
 
     # torch's function must run below torch.func.jvp, whose wrappers hide `requires_grad` from it.
-    arguments = options, *primals, *tangents
+    arguments: tuple = options, *primals, *tangents
     if not transform_names:
         output, tangent = _attend_fused(F.scaled_dot_product_attention, *arguments)
     elif torch.compiler.is_compiling():

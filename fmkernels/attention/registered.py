@@ -22,53 +22,54 @@ from fmkernels.ops.tracing import is_addressable, needs_dispatcher
 _MAX_KERNEL_HEAD_BYTES = 512
 
 
-def _compute_output(keyset: Any, *arguments: Any) -> Tensor:
+def _compute_output(
+    keyset: torch.DispatchKeySet,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
     """Calls torch's function only below the transform, whose wrappers hide `requires_grad`.
 
     torch reads that flag to select a kernel, and to decide whether to save what its backward pass needs.
     """
     if is_functorch_active():
-        return attention_output.redispatch(keyset.remove(keyset.highestPriorityTypeId()), *arguments)
-    query, key, value, mask, is_causal, scale, enable_gqa = arguments
+        keyset = keyset.remove(keyset.highestPriorityTypeId())
+        return attention_output.redispatch(keyset, query, key, value, mask, is_causal, scale, enable_gqa)
     return F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
     )
 
 
-def _plan_tangent(*arguments: Any) -> Callable[..., Tensor]:
-    """Returns the function that computes the tangent for arguments with this signature."""
-    operands, (output, is_causal, _) = AttentionOperands(*arguments[:8]), arguments[8:]
+def _plan_tangent(operands: AttentionOperands, output: Tensor, is_causal: bool) -> Callable[..., Tensor]:
+    """Returns a function with the parameters of `compute_tangent`, for tensors with this signature."""
     query, head_size = operands.query, max(operands.query.shape[3], operands.value.shape[3])
     is_too_large = head_size * query.itemsize > _MAX_KERNEL_HEAD_BYTES
     if not should_use_triton(query, f"a {query.dtype} head of size {head_size}" if is_too_large else None):
-        return lambda *arguments: chunked.compute_tangent(AttentionOperands(*arguments[:8]), *arguments[8:])
+        return chunked.compute_tangent
     from fmkernels.backends.triton.attention import AttentionTangentKernel
 
-    return AttentionTangentKernel([*operands, output], is_causal)
+    kernel = AttentionTangentKernel([*operands, output], is_causal)
+    return lambda operands, output, _, scale: kernel.launch([*operands, output], scale)
 
 
-def _get_plan_key(is_causal: bool) -> tuple:
-    return "attention_tangent", is_causal, get_forced_backend()
-
-
-def _launch_tangent(*arguments: Any) -> Tensor:
-    key, tensors = _get_plan_key(arguments[9]), arguments[:9]
-    plan = find_plan(key, tensors) or store_plan(key, tensors, _plan_tangent(*arguments))
-    return plan.launch(*arguments)
-
-
-def compute_tangent(*arguments: Any) -> Tensor:
-    """Calls `attention_tangent`. It bypasses the dispatcher if nothing has to record the call."""
-    tensors = arguments[:9]
-    if torch.compiler.is_compiling() or (
-        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    ):
-        return attention_tangent(*arguments)
-    if plan := find_plan(_get_plan_key(arguments[9]), tensors):
-        return plan.launch(*arguments)
-    if needs_dispatcher(*tensors) or not all(map(is_addressable, tensors)):
-        return attention_tangent(*arguments)
-    return _launch_tangent(*arguments)
+def compute_tangent(
+    operands: AttentionOperands, output: Tensor, is_causal: bool, scale: float, *, is_dispatched: bool = False
+) -> Tensor:
+    """Computes the op `attention_tangent`, and bypasses the dispatcher if nothing has to record the call."""
+    tensors = *operands, output
+    needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
+    if not is_dispatched and (needs_gradient or torch.compiler.is_compiling()):
+        return attention_tangent(*tensors, is_causal, scale)
+    key = "attention_tangent", is_causal, get_forced_backend()
+    if (plan := find_plan(key, tensors)) is None:
+        if not is_dispatched and (needs_dispatcher(*tensors) or not all(map(is_addressable, tensors))):
+            return attention_tangent(*tensors, is_causal, scale)
+        plan = store_plan(key, tensors, _plan_tangent(operands, output, is_causal))
+    return plan.launch(operands, output, is_causal, scale)
 
 
 def _save_operands(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -88,7 +89,7 @@ def _compute_gradients(ctx: Any, grad_tangent: Tensor) -> tuple:
 attention_tangent = register_op(
     "attention_tangent(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? d_query, Tensor? d_key, "
     "Tensor? d_value, Tensor? d_mask, Tensor output, bool is_causal, float scale) -> Tensor",
-    _launch_tangent,
+    lambda *arguments: compute_tangent(AttentionOperands(*arguments[:8]), *arguments[8:], is_dispatched=True),
     fake=lambda *arguments: torch.empty_like(arguments[8]),
     backward=_compute_gradients,
     setup_context=_save_operands,

@@ -1,8 +1,5 @@
 """Attention in ops that every transform can differentiate, which store the scores."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -43,7 +40,7 @@ def draw_dropout_mask(
 
 
 def attend_unfused(
-    inputs: Sequence[Any],
+    inputs: list,
     like: Tensor,
     dropout_p: float,
     dropout_mask: Tensor | None,

@@ -111,8 +111,7 @@ class AuxiliaryCalls(EagerCalls):
         super().__enter__()
         self.enter_context(torch.no_grad())
         # Autocast would reuse these casts of the weights, which have no grad_fn, in the call with gradients.
-        self.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
+        self.callback(torch.clear_autocast_cache)
         self.enter_context(preserve_buffers())
         replacements = ATTENTION_REPLACEMENTS | REPLACEMENTS | {F.batch_norm: self._run_batch_norm}
         self.enter_context(ReplacementMode(replacements))

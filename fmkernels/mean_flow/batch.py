@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from fmkernels.model.call import Kwargs
 from fmkernels.ops import validation
 
 
-def _is_per_sample(value: object, batch_size: int) -> bool:
+def _is_per_sample(value: object, batch_size: int) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.ndim > 0 and value.size(0) == batch_size
 
 
@@ -77,7 +78,7 @@ def _drop_conditions(
         name, condition = f"{prefix}[{key!r}]", kwargs.get(key)
         if isinstance(condition, Mapping) and isinstance(uncond, Mapping):
             result[key] = _drop_conditions(condition, uncond, batch_size, is_dropped, name)
-        elif not isinstance(condition, Tensor) or not _is_per_sample(condition, batch_size):
+        elif not _is_per_sample(condition, batch_size):
             if is_dropped is not None:
                 raise ValueError(
                     f"uncond_kwargs{name} replaces the condition of single samples, so model_kwargs{name} "

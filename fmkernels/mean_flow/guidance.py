@@ -88,7 +88,7 @@ class TargetOptions:
     ) -> Tensor:
         if cond is None and uncond is None:
             return velocity
-        operands = {"velocity": velocity, "cond": cond, "uncond": uncond, "is_guided": is_guided}
+        operands: dict = {"velocity": velocity, "cond": cond, "uncond": uncond, "is_guided": is_guided}
         operands |= {"scale": self.scale, "mixing": self.mixing}
         guided_program = _build_guided_program(cond is not None, uncond is not None)
         return run(guided_program, {name: x for name, x in operands.items() if x is not None})[0]
@@ -103,7 +103,7 @@ class TargetOptions:
     ) -> Target:
         """Makes the model calls that precede the JVP of the samples at `indices`, or of all for None."""
         predict_velocity = functools.partial(get_untraced_caller(), _predict_velocity)
-        cond, uncond, is_partial = None, None, False
+        cond, uncond, is_partial = velocity, None, False
         if self.scale is not None and self.scale + self.mixing != 1:
             uncond = predict_velocity(batch.drop_conditions(uncond_kwargs), None)[0]
         if self.mixing or self.improved:

@@ -48,7 +48,8 @@ def _compute_jvp(batch: Batch, direction: Tensor) -> Prediction:
     """Differentiates one model call along (direction, 0, 1)."""
     primals, tangents = (batch.x_t, batch.t), (direction.to(batch.x_t.dtype), torch.ones_like(batch.t))
     if is_functorch_active():
-        value, tangent, extras = torch.func.jvp(batch.call_model, primals, tangents, has_aux=True)
+        value, tangent, *auxiliary = torch.func.jvp(batch.call_model, primals, tangents, has_aux=True)
+        (extras,) = auxiliary
     else:
         # Unlike torch.func.jvp, dual tensors allow distributed wrappers and in-place buffer updates.
         with forward_ad.dual_level():

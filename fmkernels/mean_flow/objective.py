@@ -84,7 +84,7 @@ class MeanFlow(TimeSampler):
         validation.check_between("equal_probability", equal_probability, 0, 1)
         if drop_probability is not None:
             validation.check_between("drop_probability", drop_probability, 0, 1)
-        self.guidance, self.coupling = guidance, coupling
+        self._guidance, self.coupling = guidance, coupling
         self.equal_probability, self.drop_probability = equal_probability, drop_probability
         self._loss_options = LossOptions(weighting, power, reduction)
         self._target_options = TargetOptions.create(guidance, mixing, improved)
@@ -190,14 +190,17 @@ class MeanFlow(TimeSampler):
 
     def _get_options(self) -> dict[str, object]:
         loss, target = self._loss_options, self._target_options
-        options = {"equal_probability": self.equal_probability}
-        options |= {"weighting": loss.weighting, "power": loss.power, "reduction": loss.reduction}
-        options |= {
-            "guidance": self.guidance,
+        return super()._get_options() | {
+            "equal_probability": self.equal_probability,
+            "weighting": loss.weighting,
+            "power": loss.power,
+            "reduction": loss.reduction,
+            "guidance": self._guidance,
             "mixing": target.mixing,
             "drop_probability": self.drop_probability,
+            "improved": target.improved,
+            "coupling": self.coupling,
         }
-        return super()._get_options() | options | {"improved": target.improved, "coupling": self.coupling}
 
     def _sample_times(self, data: Tensor, generator: torch.Generator | None) -> Tensor:
         t = self.sample_time(len(data), device=data.device, generator=generator)

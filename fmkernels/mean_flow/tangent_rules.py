@@ -85,20 +85,18 @@ def _normalize(function: Callable[..., Tensor], input: Tensor, *args: object, **
     return make_dual(primal, tangent.to(primal.dtype)) if is_mismatched else output
 
 
+# Each entry holds a function, its rule, and whether its two operands commute.
+_RULES: list[tuple[Callable, Rule, bool]] = [
+    (Tensor.add, _add, True),
+    (Tensor.sub, _add, False),
+    (Tensor.mul, _scale, True),
+    (Tensor.div, _scale, False),
+    (F.linear, _linear, False),
+    (F.layer_norm, _layer_norm, False),
+]
 REPLACEMENTS: dict[Callable, Callable] = {
+    **{f: functools.partial(_apply_rule, rule, f, is_commutative) for f, rule, is_commutative in _RULES},
     **{
-        function: functools.partial(_apply_rule, rule, function, is_commutative)
-        for function, rule, is_commutative in [
-            (Tensor.add, _add, True),
-            (Tensor.sub, _add, False),
-            (Tensor.mul, _scale, True),
-            (Tensor.div, _scale, False),
-            (F.linear, _linear, False),
-            (F.layer_norm, _layer_norm, False),
-        ]
-    },
-    **{
-        function: functools.partial(_normalize, function)
-        for function in (F.group_norm, F.batch_norm, F.instance_norm, F.rms_norm)
+        f: functools.partial(_normalize, f) for f in (F.group_norm, F.batch_norm, F.instance_norm, F.rms_norm)
     },
 }

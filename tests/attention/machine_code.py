@@ -31,7 +31,7 @@ def launch_case(case):
     elif mask_kind == "additive":  # The most shared memory: fp32 tiles of a mask and of its tangent.
         mask = d_mask = torch.empty(2, 2, 256, 256)
     operands, is_causal = (*tensors[:3], mask, *tensors[3:], d_mask, output), mask_kind == "causal"
-    AttentionTangentKernel(operands, is_causal)(*operands, is_causal, 0.1)
+    AttentionTangentKernel(operands, is_causal).launch(operands, 0.1)
 
 
 def main(target, *cases):

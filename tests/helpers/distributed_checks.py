@@ -291,6 +291,34 @@ def check_dopri5_under_fsdp2():
         assert_close(solve(sharded, x), solve(plain, x), rtol=1e-3, atol=1e-3)
 
 
+class ScaledDropout(torch.nn.Dropout):
+    """Autograd saves its buffer, which DDP overwrites in each forward pass."""
+
+    def __init__(self):
+        super().__init__(0.5)
+        self.register_buffer("scale", torch.full((model_callers.HIDDEN_WIDTH,), 2.0))
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+@register_check
+def mean_flow_with_dropout_and_any_batch_size():
+    """The ranks draw different times, and the expected number of JVPs is not an integer."""
+    for wrap in (DistributedDataParallel, shard_block_and_root):
+        plain, network = model_callers.Network(), model_callers.Network()
+        plain.block.append(ScaledDropout())
+        network.block.append(ScaledDropout())
+        wrapped = wrap(network)
+        for step, batch_size in enumerate([1, 1, 1, 2, 3, 6]):
+            for model in (plain, wrapped):
+                torch.manual_seed(2 * step + dist.get_rank())
+                fm.MeanFlow().compute_loss(model, torch.randn(batch_size, 3, model_callers.WIDTH)).backward()
+        for expected, actual in zip(plain.parameters(), network.parameters()):
+            dist.all_reduce(expected.grad.div_(2))
+            assert_close(to_full_tensor(actual.grad), expected.grad)
+
+
 for function_name in model_callers.FUNCTIONS:
     for label, wrapper in [("DDP", DistributedDataParallel), ("FSDP2", shard_block_and_root)]:
         CHECKS[f"{function_name} under {label}"] = functools.partial(

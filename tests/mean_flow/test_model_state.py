@@ -180,6 +180,16 @@ def test_norms_under_autocast(fast_backend, compute_result, name):
     )
 
 
+@with_each_loss
+def test_nested_autocast_gives_every_gradient(compute_result):
+    """Accelerate wraps a model's forward method in autocast, and a training loop may enter it again."""
+    layer = nn.Linear(8, 8)
+    model = torch.autocast("cpu", torch.bfloat16)(lambda x, r, t: layer(x))
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = compute_result(model, *torch.randn(2, 4, 8)).loss
+    assert all(gradient.any() for gradient in compute_gradients(loss, layer))
+
+
 def test_exception_restores_the_model_and_torch():
     counter, apply = Counter(), torch.utils.checkpoint.CheckpointFunction.apply
 
@@ -189,7 +199,7 @@ def test_exception_restores_the_model_and_torch():
 
     with pytest.raises(KeyboardInterrupt):
         fm.MeanFlow().compute_loss(model, torch.randn(4, 2))
-    assert counter.total == 0 and torch.is_grad_enabled() and torch.is_autocast_cache_enabled()
+    assert counter.total == 0 and torch.is_grad_enabled()
     assert torch.utils.checkpoint.CheckpointFunction.apply == apply
     counter(None)
     assert counter.total == 1

@@ -98,12 +98,12 @@ class AttentionTangentKernel:
             arguments[position] = arguments[position].contiguous()
         return [*arguments, torch.empty_like(arguments[-1])]
 
-    def __call__(self, *arguments: object) -> Tensor:
-        """Takes the arguments of the op `attention_tangent`: the nine tensors, `is_causal` and `scale`."""
-        tensors = self._prepare_arguments(arguments[:9])
+    def launch(self, tensors: Sequence[Tensor | None], scale: float) -> Tensor:
+        """Returns the tangent. `scale` is the factor of the scores."""
+        arguments = self._prepare_arguments(tensors)
         with torch.cuda.device(self.device_index):
-            self.launcher.launch(tensors, arguments[10:])
-        return tensors[-1]
+            self.launcher.launch(arguments, (scale,))
+        return arguments[-1]
 
 
 def _create_launcher(
