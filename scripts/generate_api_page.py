@@ -25,7 +25,7 @@ FEATURE_SECTION_COUNT = 3  # These match first, and are listed last.
 
 HEADER = """# API reference
 
-Every public name with its parameters, for `import fmkernels as fm`. `help(fm.flow_matching_loss)` gives the shapes, the errors and an example. `fm.reference` has each op in plain PyTorch, with the same signature, and the classes of `fmkernels.dropin` are listed under [migration](migration.md).
+Every public name with its parameters, for `import fmkernels as fm`. `help(fm.flow_matching_loss)` gives the shapes, the errors and an example. `fm.reference` has the losses, steps, samplers, fields and pairings in plain PyTorch, with the same signatures, and the classes of `fmkernels.dropin` are listed under [migration](migration.md).
 """  # noqa: E501
 
 COMMANDS = """## Commands

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import os
 import threading
-import warnings
 from collections.abc import Iterator
 
 import torch
 
 from fmkernels._torch_compat import PLAIN_TENSOR_TYPES, TRACING_TENSOR_TYPES, mark_constant
 from fmkernels.backends.cpu import library
+from fmkernels.backends.fallback import warn_of_fallback
 
 BACKEND_NAMES = ("reference", "cpu", "triton")
 _DEFAULT_BACKENDS = {"cpu": "cpu", "cuda": "triton"}
@@ -67,12 +67,8 @@ def _load_triton() -> bool:
         if not triton.knobs.runtime.interpret:
             triton.runtime.driver.active.get_current_target()
     except Exception as error:  # The driver's build raises RuntimeError, CalledProcessError and others.
-        warnings.warn(
-            f"fmkernels could not load Triton ({error}), so GPU tensors run on plain PyTorch. To fix this, "
-            "run `pip install triton`, and install a C compiler and the Python headers.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        fix = "run `pip install triton`, and install a C compiler and the Python headers"
+        warn_of_fallback("Triton", "GPU", error, fix)
         return False
     return True
 

@@ -186,7 +186,11 @@ def test_function_transforms(small_chunks, op):
         assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
 
-def test_no_matrix_is_allocated_or_saved_through_double_backward(monkeypatch):
+@pytest.mark.parametrize(("is_readable", "max_size"), [(True, 20_000), (False, 2 * 20_000)])
+def test_no_matrix_is_allocated_or_saved_through_double_backward(monkeypatch, is_readable, max_size):
+    """If the values cannot be read, as on a GPU, a chunk has a centered copy of the 2-D data for each row."""
+    if is_readable:
+        monkeypatch.setattr("fmkernels.field.posterior.get_readable_values", lambda tensor: tensor)
     monkeypatch.setattr(mixture, "CHUNK_ELEMENTS", 20_000)
     x, data, saved_sizes = torch.randn(400, 2, requires_grad=True), torch.randn(500, 2), []
     with LargestTensorMode() as largest:
@@ -196,7 +200,7 @@ def test_no_matrix_is_allocated_or_saved_through_double_backward(monkeypatch):
             velocity = fm.marginal_velocity(x, data, 0.5)
         (gradient,) = torch.autograd.grad(velocity.square().sum(), x, create_graph=True)
         gradient.square().sum().backward()
-    assert 0 < largest.size <= 20_000
+    assert 0 < largest.size <= max_size
     assert 0 < sum(saved_sizes) < 400 * 500 / 10
 
 

@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fmkernels as fm
+from fmkernels.backends import fallback
+from fmkernels.backends.cpu import library
 from fmkernels.ops import plan_cache
 from tests.helpers.subprocesses import run_python
 
@@ -110,6 +113,14 @@ print(fm.regression_loss(x, -x).item(), fm.interpolate(fm.lazy_noise(x), x, 1.0)
     )
     assert process.stdout.split() == ["4.0", "6.0"]
     assert process.stderr.count("could not load its CPU kernels") == 1
+
+
+@pytest.mark.parametrize(("platform", "fix"), [("linux", r"install g\+\+"), ("win32", "run under WSL 2")])
+def test_warning_gives_a_fix_that_works_on_the_platform(monkeypatch, platform, fix):
+    monkeypatch.setitem(sys.modules, "fmkernels._native", None)
+    monkeypatch.setattr(fallback, "sys", SimpleNamespace(platform=platform))
+    with pytest.warns(RuntimeWarning, match=f"To fix this, {fix}"):
+        assert library.load.__wrapped__() is None
 
 
 def run_mixed_calls(iteration_count):

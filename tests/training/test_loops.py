@@ -54,26 +54,30 @@ def test_meanflow_jvp_passes_through_the_ops():
     assert_close(*(torch.autograd.grad(loss, layer.weight) for loss in (fused, eager)))
 
 
-@pytest.mark.parametrize("distribution", ["logit_normal", "mode", "uniform"])
-@pytest.mark.parametrize("weighting", ["sigma_sqrt", "cosmap"])
-def test_sd3_recipe_matches_the_diffusers_training_script(distribution, weighting):
+@pytest.mark.parametrize("scheme", ["logit_normal", "mode", "sigma_sqrt", "cosmap", "none"])
+@pytest.mark.parametrize("precondition_outputs", [True, False])
+def test_sd3_recipe_matches_the_diffusers_training_script(scheme, precondition_outputs):
     utils = pytest.importorskip("diffusers.training_utils")
     scheduler = pytest.importorskip("diffusers").FlowMatchEulerDiscreteScheduler(shift=3.0)
     pred, noise, data = torch.randn(3, 2000, 2)
 
     torch.manual_seed(1)
-    u = utils.compute_density_for_timestep_sampling(distribution, 2000, 0.5, 2.0, 1.29)
+    u = utils.compute_density_for_timestep_sampling(scheme, 2000, 0.5, 2.0, 1.29)
     sigmas = scheduler.sigmas[(u * 1000).long()]
-    expected = utils.compute_loss_weighting_for_sd3(weighting, sigmas) * ((pred - (noise - data)) ** 2).mean(
-        1
-    )
+    x_t = torch.lerp(data.double(), noise.double(), sigmas[:, None].double())
+    residual = x_t - sigmas[:, None].double() * pred - data if precondition_outputs else pred - (noise - data)
+    expected = utils.compute_loss_weighting_for_sd3(scheme, sigmas) * residual.float().square().mean(1)
 
     torch.manual_seed(1)
-    options = {"mean": 0.5, "std": 2.0} if distribution == "logit_normal" else {}
-    u = fm.sample_time(2000, distribution=distribution, **options)
+    options = {"mean": 0.5, "std": 2.0} if scheme == "logit_normal" else {}
+    u = fm.sample_time(
+        2000, distribution=scheme if scheme in ("logit_normal", "mode") else "uniform", **options
+    )
     t = fm.shift_time((1000 - (1000 * u).floor()) / 1000, 3.0, REVERSED)
+    options = {"weighting": scheme} if scheme in ("sigma_sqrt", "cosmap") else {}
+    weight = t**2 if precondition_outputs else None
     actual = fm.flow_matching_loss(
-        pred, noise, data, t, path=REVERSED, weighting=weighting, reduction="sample"
+        pred, noise, data, t, path=REVERSED, weight=weight, reduction="sample", **options
     )
     assert_close(t, sigmas)
     assert_close(actual, expected, rtol=1e-4, atol=1e-5)

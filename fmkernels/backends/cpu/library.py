@@ -3,12 +3,12 @@
 import functools
 import importlib
 import os
-import warnings
 from typing import Any
 
 import torch
 
 from fmkernels._torch_compat import find_parallel_for
+from fmkernels.backends.fallback import warn_of_fallback
 
 _ALL_INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 _WIDEST_INDEX = {"AVX512": 2, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 0)
@@ -23,18 +23,13 @@ _is_forked_child = False
 
 @functools.cache
 def load() -> Any:
-    """The native module. If it cannot be imported, warns once and returns None."""
+    """Returns the native module. If it cannot be imported, this warns once and returns None."""
     try:
         native = importlib.import_module("fmkernels._native")
         parallel_for_address = find_parallel_for()
     except (ImportError, OSError, AttributeError) as error:
-        warnings.warn(
-            f"fmkernels could not load its CPU kernels ({error}), so CPU tensors run on plain PyTorch. "
-            "To fix this, install a C++17 compiler (g++ or clang) and then reinstall fmkernels with "
-            "`pip install --force-reinstall --no-deps`.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        fix = "install g++ or clang, and reinstall fmkernels with `pip install --force-reinstall --no-deps`"
+        warn_of_fallback("its CPU kernels", "CPU", error, fix)
         return None
     if not _is_forked_child:
         native.set_thread_pool(parallel_for_address)
