@@ -1,5 +1,7 @@
 """End-to-end training of the digits example."""
 
+import contextlib
+
 import torch
 
 import fmkernels as fm
@@ -29,6 +31,15 @@ def test_training_follows_the_reference_loss_curve(backend):
     model, losses = train_denoiser(fm, steps, 32)
     torch.testing.assert_close(losses, train_denoiser(fm.reference, steps, 32)[1], rtol=1e-4, atol=0)
     assert evaluate_loss(model) < 0.9 * evaluate_loss(train_denoiser(fm, 0, 32)[0])
+
+
+def test_short_run_samples_as_the_reference_does(backend):
+    """With `--emulate`, this runs the example through the compiled kernels."""
+    samples = []
+    for name in (backend, "reference"):
+        with contextlib.nullcontext() if name == backend else fm.use_backend(name):
+            samples.append(digits.generate_images(train_denoiser(fm, 3, 32)[0], torch.arange(10), steps=4))
+    torch.testing.assert_close(*samples, rtol=0, atol=1e-3)
 
 
 def test_guided_samples_show_the_requested_digit(fast_backend):

@@ -147,7 +147,7 @@ def test_new_lengths_and_step_sizes_reuse_kernels():
 
 def test_emulated_machine_code_is_correct_and_stays_in_bounds():
     files = ["ops/test_values", "ops/test_noise", "backends/test_large", "backends/test_properties"]
-    files += ["backends/triton/test_launcher"]
+    files += ["backends/triton/test_launcher", "integration/test_training"]
     arguments = ["-q", "--emulate", "sm_90", "-k", "triton", *(f"tests/{name}.py" for name in files)]
     output = run_python("-m", "pytest", *arguments).stdout
     assert " passed" in output and "skipped" not in output

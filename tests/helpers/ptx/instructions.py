@@ -27,12 +27,15 @@ ARITHMETIC = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
+    "copysign": lambda sign, magnitude: np.copysign(magnitude, sign),
+    "rsqrt": lambda a: 1 / np.sqrt(a),
     "sqrt": np.sqrt,
     "sin": np.sin,
     "cos": np.cos,
     "lg2": np.log2,
     "ex2": np.exp2,
 }
+INTEGER_ROUNDINGS = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 COMPARISONS = {
     "eq": np.equal,
     "ne": np.not_equal,
@@ -44,6 +47,8 @@ COMPARISONS = {
 
 
 def compute_arithmetic(threads, name, modifiers, destination, *sources):
+    if "cc" in modifiers:
+        return multiply_with_carry(threads, name, modifiers, destination, *sources)
     *options, ptx_type = modifiers
     assert set(options) <= {"rn", "lo", "hi", "wide", "approx", "full", "ftz", "f32"}, options
     bits = [threads[source] for source in sources]
@@ -63,6 +68,14 @@ def compute_arithmetic(threads, name, modifiers, destination, *sources):
         encode(ARITHMETIC[name](*(decode(x >> BITS(shift), ptx_type) for x in bits)), ptx_type) << BITS(shift)
         for shift in ([0, get_bit_width(ptx_type)] if is_packed else [0])
     )
+
+
+def multiply_with_carry(threads, name, modifiers, destination, *sources):
+    """`mad.lo.cc` sets the carry flag, and `madc.hi` adds it."""
+    assert (name, *modifiers) in [("mad", "lo", "cc", "u32"), ("madc", "hi", "u32")]
+    a, b, addend = (get_low_bits(threads[source], 32) for source in sources)
+    total = addend + (get_low_bits(a * b, 32) if name == "mad" else (a * b >> BITS(32)) + threads["%carry"])
+    threads[destination], threads["%carry"] = get_low_bits(total, 32), total >> BITS(32)
 
 
 def load_or_store(threads, name, modifiers, *operands):
@@ -114,14 +127,25 @@ def move(threads, name, modifiers, destination, source):
 
 def convert(threads, name, modifiers, destination, *sources):
     *options, result, ptx_type = modifiers
-    assert set(options) <= {"rn"}
-    halves = [encode(decode(threads[x], ptx_type), result.removesuffix("x2")) for x in reversed(sources)]
+    assert set(options) <= {"rn", "ftz", *INTEGER_ROUNDINGS}, options
+    values = [decode(threads[x], ptx_type) for x in reversed(sources)]
+    for rounding in INTEGER_ROUNDINGS.keys() & options:
+        values = [INTEGER_ROUNDINGS[rounding](values[0])]
+        if result[0] != "f":  # The conversion saturates, and NaN gives 0.
+            limits = np.iinfo(f"{result[0].replace('s', 'i')}{get_bit_width(result) // 8}")
+            values = [
+                np.nan_to_num(values[0].astype(np.longdouble))
+                .clip(limits.min, limits.max)
+                .astype(limits.dtype)
+            ]
+    halves = [encode(value, result.removesuffix("x2")) for value in values]
     threads[destination] = sum(half << BITS(16 * i) for i, half in enumerate(halves))
 
 
 def compare(threads, name, modifiers, destination, a, b):
     """A packed comparison has two destinations, `low|high`."""
-    comparison, ptx_type = modifiers
+    comparison, *options, ptx_type = modifiers
+    assert set(options) <= {"ftz"}, options
     for i, predicate in enumerate(destination.split("|")):
         values = [decode(threads[x] >> BITS(16 * i), ptx_type.removesuffix("x2")) for x in (a, b)]
         threads[predicate] = evaluate_comparison(comparison, *values).astype(BITS)
@@ -167,6 +191,17 @@ def shift(threads, name, modifiers, destination, source, count):
     threads[destination] = encode(values << count if name == "shl" else values >> count, ptx_type)
 
 
+def shift_funnel(threads, name, modifiers, destination, low, high, count):
+    direction, mode, _ = modifiers
+    count = (
+        get_low_bits(threads[count], 5)
+        if mode == "wrap"
+        else np.minimum(get_low_bits(threads[count], 32), 32)
+    )
+    bits = threads[high] << BITS(32) | get_low_bits(threads[low], 32)
+    threads[destination] = bits << count >> BITS(32) if direction == "l" else get_low_bits(bits >> count, 32)
+
+
 def extract_field(threads, name, modifiers, destination, source, start, length):
     (ptx_type,), start, length = modifiers, int(start), int(length)
     high_bit_count = get_bit_width(ptx_type) - start - length
@@ -190,6 +225,8 @@ INSTRUCTIONS = {
     **dict.fromkeys(["ld", "st"], load_or_store),
     **dict.fromkeys(["ldmatrix", "stmatrix"], load_or_store_matrices),
     **dict.fromkeys(["shl", "shr"], shift),
+    "shf": shift_funnel,
+    "madc": multiply_with_carry,
     "mov": move,
     "cvt": convert,
     "setp": compare,

@@ -46,9 +46,14 @@ def emulate_launch(compiled, grid, arguments):
             extents.append((int(address), address.end))
         else:
             parameters[name] = int(encode(np.array([value]), "f32" if triton_type == "fp32" else ptx_type)[0])
+    tables = {name: np.frombuffer(values, "u1") for name, values in kernel.tables.items()}
+    for name, table in tables.items():
+        parameters[name] = table.ctypes.data
+        extents.append((table.ctypes.data, table.ctypes.data + table.size))
     assert grid[1:] == (1, 1)
     block_size = 32 * compiled.metadata.num_warps
-    execute_kernel(kernel, Threads(grid[0], block_size, compiled.metadata.shared, parameters, extents))
+    threads = Threads(grid[0], block_size, compiled.metadata.shared, kernel.local_bytes, parameters, extents)
+    execute_kernel(kernel, threads)
 
 
 def install_emulator(target):

@@ -8,7 +8,7 @@ from tests.helpers.ptx.bits import BITS
 
 
 class Threads:
-    def __init__(self, block_count, block_size, shared_bytes, parameters, extents):
+    def __init__(self, block_count, block_size, shared_bytes, local_bytes, parameters, extents):
         """`extents` are the (first, one past the last) addresses of the tensors."""
         self.index = np.arange(block_count * block_size)
         self.block, self.lane = self.index // block_size, self.index % 32
@@ -17,9 +17,11 @@ class Threads:
         special["%nctaid.x"] = np.full_like(self.index, block_count)
         self.registers = {name: values.astype(BITS) for name, values in special.items()}
         self.registers |= {
-            name: self.broadcast(bits) for name, bits in {**parameters, "global_smem": 0}.items()
+            name: self.broadcast(bits)
+            for name, bits in {**parameters, "global_smem": 0, "__local_depot0": 0}.items()
         }
         self.shared_bytes, self.shared = shared_bytes, np.full(block_count * shared_bytes, 0xFF, "u1")
+        self.local_bytes, self.local = local_bytes, np.full(len(self.index) * local_bytes, 0xFF, "u1")
         self.extents, self.start = extents, min(first for first, _ in extents)
         length = max(end for _, end in extents) - self.start
         self.memory = np.frombuffer((ctypes.c_uint8 * length).from_address(self.start), "u1")
@@ -35,7 +37,7 @@ class Threads:
             return self[base.strip()] + self[offset.strip()]
         if operand[0] == "!":
             return self[operand[1:]] ^ BITS(1)
-        if operand[0] == "%":
+        if operand[0] == "%" or operand[0].isalpha():
             return self.broadcast(-1)  # Never written, so NaN as any float.
         return self.broadcast(
             int(operand[2:], 16) if operand[:2] in ("0f", "0d") else int(operand.rstrip("U"), 0)
@@ -53,6 +55,10 @@ class Threads:
             offsets &= 0xFFFFFFFF
             assert (offsets + size <= self.shared_bytes).all(), "an access outside shared memory"
             return self.shared, offsets + self.block[self.active] * self.shared_bytes
+        if space == "local":
+            offsets &= 0xFFFFFFFF
+            assert (offsets + size <= self.local_bytes).all(), "an access outside the stack frame"
+            return self.local, offsets + self.index[self.active] * self.local_bytes
         in_bounds = [(offsets >= first) & (offsets + size <= end) for first, end in self.extents]
         assert np.any(in_bounds, axis=0).all(), "an access outside the tensors"
         return self.memory, offsets - self.start
