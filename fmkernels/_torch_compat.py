@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -214,6 +215,11 @@ def dispatch_tensor_literals() -> Iterator[None]:
         yield
     finally:
         torch._C._set_only_lift_cpu_tensors(was_enabled)
+
+
+def set_compiler_stance(stance: str) -> contextlib.AbstractContextManager[object]:
+    """torch.compiler.set_stance, which would import the compiler into a process that does not use it."""
+    return torch.compiler.set_stance(stance) if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 def is_default_device_set() -> bool:
