@@ -89,6 +89,7 @@ def main():
     print(f"{is_success.float().mean():.0%} of the chunks reach the goal and avoid the obstacle")
 
     x, model_kwargs = noise[:1], {"observations": goals[:1]}
+    sampler.check(x, model_kwargs=model_kwargs)  # This raises on any device if a capture would fail.
     solvers = {
         "without a graph": lambda: fm.sample(policy, x, steps=10, model_kwargs=model_kwargs),
         "with GraphSampler": lambda: sampler(x, model_kwargs=model_kwargs),

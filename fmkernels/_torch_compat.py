@@ -155,13 +155,9 @@ type Operator = torch._ops.OpOverload
 
 
 class OperatorMode(TorchDispatchMode):
-    """A dispatch mode that sees the same ops in and out of inference mode, and lets compiled code run."""
+    """A dispatch mode that sees the same ops in and out of inference mode."""
 
     supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

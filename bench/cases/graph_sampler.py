@@ -11,7 +11,7 @@ from bench.harness import OURS, Case, Target, Workload
 from bench.networks import DiT
 from examples.action_policy import ActionPolicy
 
-EAGER, REDUCE_OVERHEAD = "eager loop", "reduce-overhead loop"
+EAGER, REDUCE_OVERHEAD, HAND_CAPTURE = "eager loop", "compiled reduce-overhead loop", "loop captured by hand"
 POLICY, COMPILED_POLICY = "10 steps, policy", "10 steps, torch.compile policy"
 POLICY_SIZE = "12 layers, bf16 [1,50,32]"
 
@@ -21,6 +21,20 @@ def run_loop(model, x, steps, model_kwargs):
         t = torch.full((len(x),), index / steps, device=x.device)
         x = torch.add(x, model(x, t, **model_kwargs), alpha=1 / steps)
     return x
+
+
+def capture_loop(model, x, steps, model_kwargs):
+    """Returns a replay of `run_loop` that copies no input and checks nothing, which is the lower bound."""
+    graph = torch.cuda.CUDAGraph()
+    run_loop(model, x, steps, model_kwargs)
+    with torch.cuda.graph(graph):
+        result = run_loop(model, x, steps, model_kwargs)
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay
 
 
 def create_policy_problem(device):
@@ -43,10 +57,12 @@ def build_solve(create_problem, steps, is_compiled, device):
     model.eval().requires_grad_(False)
     sampler = fm.GraphSampler(torch.compile(model) if is_compiled else model, steps=steps)
     compile_with_graphs = functools.cache(lambda: torch.compile(model, mode="reduce-overhead"))
+    get_replay = functools.cache(lambda: capture_loop(model, x, steps, model_kwargs))
     solvers = {
         OURS: lambda: sampler(x, model_kwargs=model_kwargs),
         EAGER: lambda: run_loop(model, x, steps, model_kwargs),
         REDUCE_OVERHEAD: lambda: run_loop(compile_with_graphs(), x, steps, model_kwargs),
+        HAND_CAPTURE: lambda: get_replay()(),
     }
     durations = {}
 
@@ -72,7 +88,7 @@ def build_solve(create_problem, steps, is_compiled, device):
 CASES = [
     Case(operation, size, baselines, functools.partial(build_solve, *arguments), ["cuda"])
     for operation, size, baselines, arguments in [
-        (POLICY, POLICY_SIZE, [EAGER, REDUCE_OVERHEAD], (create_policy_problem, 10, False)),
+        (POLICY, POLICY_SIZE, [EAGER, HAND_CAPTURE, REDUCE_OVERHEAD], (create_policy_problem, 10, False)),
         (COMPILED_POLICY, POLICY_SIZE, [EAGER, REDUCE_OVERHEAD], (create_policy_problem, 10, True)),
         ("20 steps, DiT", "12 layers, fp32 [8,3,32,32]", [EAGER], (create_dit_problem, 20, False)),
     ]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from fmkernels._torch_compat import get_version
+from fmkernels._torch_compat import get_version, set_compiler_stance
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.noise import draw_seed
 from fmkernels.sampling.graphs import inspection
@@ -151,7 +151,7 @@ class CapturedSolve:
                 return solve()
 
         try:
-            with torch.compiler.set_stance("eager_on_recompile"):  # A capture cannot compile.
+            with set_compiler_stance("eager_on_recompile"):  # A capture cannot compile.
                 self._graph, self._result = self._runtime.capture(run_solve, self._noise.graph_generator)
         except torch.OutOfMemoryError:
             raise

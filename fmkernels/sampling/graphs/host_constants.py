@@ -62,6 +62,11 @@ class HostConstants(OperatorMode):
         super().__init__()
         self._device_copies: dict[Hashable, Tensor] = {}
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """The guards of compiled models and of fmkernels' plans pass, so the warm-up's kernels run."""
+        return True
+
     def add_constant(self, tensor: Tensor, device: torch.device) -> Tensor:
         key = describe_host_tensor(tensor)
         if key not in self._device_copies:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fmkernels._torch_compat import set_compiler_stance
 from fmkernels.sampling.graphs.arguments import Arguments
 from fmkernels.sampling.graphs.executed_code import ExecutedCode
 from fmkernels.sampling.graphs.monitor import SolveMonitor
@@ -70,7 +71,7 @@ def inspect_solve(solve: Callable[..., object], arguments: Arguments, state: Sol
         monitor = SolveMonitor(device, _find_device_addresses(snapshot, state, buffers))
         with (
             torch.random.fork_rng(rng_devices),
-            torch.compiler.set_stance("force_eager"),
+            set_compiler_stance("force_eager"),
             isolate_solve(),
             monitor.watch(),
             code.record(monitor.report_fault),

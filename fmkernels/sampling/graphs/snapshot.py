@@ -18,7 +18,7 @@ from fmkernels._torch_compat import disable_torch_function
 from fmkernels.sampling.graphs import objects
 from fmkernels.sampling.graphs.executed_code import ExecutedCode
 from fmkernels.sampling.graphs.objects import Identity
-from fmkernels.sampling.graphs.watchlist import TENSOR_GETTERS, Watchlist
+from fmkernels.sampling.graphs.watchlist import Watchlist
 
 _SMALL_HOST_BYTES = 1 << 16  # Host data up to this size is compared even if the solve is not seen to read it.
 _CACHED_FUNCTION_TYPE = type(functools.cache(len))
@@ -269,7 +269,7 @@ class Snapshot:
             if is_read or tensor.nbytes <= _SMALL_HOST_BYTES:
                 return self._read_host_data(objects.describe_host_tensor, tensor)
         self.watchlist.tensors.append(tensor)
-        return tuple(getter(tensor) for getter in TENSOR_GETTERS)
+        return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad
 
     def _describe_extension_object(self, value: object, base: type) -> Hashable:
         """An object that is written in C is compared by its pickle, unless it is immutable."""

@@ -1,17 +1,19 @@
 """Detects a change to any of thousands of objects with a few loops that run in C."""
 
+import ctypes
 import gc
-import itertools
 import operator
 from collections.abc import Callable, Collection, Hashable
 
+import torch
 from torch import Tensor
 
-TENSOR_GETTERS: tuple[Callable[[Tensor], Hashable], ...] = (
-    Tensor.data_ptr,
-    Tensor.stride,
-    operator.attrgetter("shape", "dtype", "requires_grad"),
-)
+from fmkernels._torch_compat import make_tensor_guard
+
+
+def _read_addresses(values: tuple[object, ...]) -> bytes:
+    """Returns the ids of `values`. Comparing them is several times as fast as a loop of `is`."""
+    return ctypes.string_at(id(values) + tuple.__basicsize__, tuple.__itemsize__ * len(values))
 
 
 class Watchlist:
@@ -29,38 +31,33 @@ class Watchlist:
         self.value_readers: list[Callable[[], Hashable]] = []
 
     def record_state(self) -> None:
-        self._empty = [value for value in (*self.dicts, *self.sequences) if _is_empty(value)]
-        self.dicts, self.sequences = (
-            list(itertools.filterfalse(_is_empty, values)) for values in (self.dicts, self.sequences)
-        )
+        self._empty = [value for value in (*self.dicts, *self.sequences) if not len(value)]
+        self.dicts, self.sequences = list(filter(len, self.dicts)), list(filter(len, self.sequences))
         self.objects += [*self.dicts, *self.sequences]
         self.sized += [*self.dicts, *self.sequences]
-        self._references, self._values = self._read_references(), self._read_values()
+        self._references = self._read_references()  # They stay alive, so no other object can take their ids.
+        self._addresses, self._values = _read_addresses(self._references), self._read_values()
+        with torch.inference_mode(False):  # The guard also compares the thread's dispatch keys.
+            self._check_tensors = make_tensor_guard(*self.tensors)
 
     def has_changed(self) -> bool:
-        references = self._read_references()
-        return (
-            any(self._empty)
-            or len(references) != len(self._references)
-            or any(map(operator.is_not, references, self._references))
-            or self._read_values() != self._values
-        )
+        if any(self._empty) or _read_addresses(self._read_references()) != self._addresses:
+            return True
+        with torch.inference_mode(False):
+            return not self._check_tensors(*self.tensors) or self._read_values() != self._values
 
-    def _read_references(self) -> list[object]:
+    def _read_references(self) -> tuple[object, ...]:
         references = gc.get_referents(*self.objects)
         references += map(dict.get, self.namespaces, self.names)
+        for keys in self.dicts:  # The referents of a dict do not include its string keys.
+            references += keys
         for read in self.reference_readers:
             references += read()
-        return references
+        return tuple(references)
 
-    def _read_values(self) -> list[list[object]]:
+    def _read_values(self) -> list[Hashable]:
         return [
-            list(map(len, self.sized)),
-            list(map(list, self.dicts)),  # The referents of a dict do not include its string keys.
-            list(map(operator.call, self.value_readers)),
-            *[list(map(getter, self.tensors)) for getter in TENSOR_GETTERS],
+            *map(len, self.sized),
+            *map(Tensor.data_ptr, self.tensors),
+            *map(operator.call, self.value_readers),
         ]
-
-
-def _is_empty(value: Collection[object]) -> bool:
-    return len(value) == 0

@@ -272,6 +272,7 @@ def test_masked_decoding_follows_its_head_and_its_prompts(device, options):
 
 SAMPLE_FUNCTIONS = {
     "mean_flow_sample": lambda: fm.mean_flow_sample,
+    "MeanFlow": lambda: fm.MeanFlow().sample,
     "FlowMatching": lambda: fm.FlowMatching(path=fm.CosinePath()).sample,
 }
 
@@ -283,9 +284,7 @@ def test_other_sample_functions(device, name):
     def model(x, *times, bias):
         return layer(x + bias).sin() * sum(times)[:, None]
 
-    options = {
-        "steps": 3,
-    }
+    options = {"steps": 3, "guidance": 2.0, "uncond_kwargs": {"bias": 0.0}, "trajectory": True}
     sampler = fm.GraphSampler(model, sample_function=sample_function, **options)
     for _ in range(3):
         x, model_kwargs = torch.randn(2, 4), {"bias": torch.randn(4)}
