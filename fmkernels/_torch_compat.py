@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -216,6 +217,15 @@ def dispatch_tensor_literals() -> Iterator[None]:
 def set_compiler_stance(stance: str) -> contextlib.AbstractContextManager[object]:
     """torch.compiler.set_stance, which would import the compiler into a process that does not use it."""
     return torch.compiler.set_stance(stance) if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+def simulate_stream_capture() -> contextlib.AbstractContextManager[None]:
+    """Makes torch.cuda.is_current_stream_capturing true in this thread, as code may branch on it."""
+    thread_id, name = threading.get_ident(), "_cuda_isCurrentStreamCapturing"
+    is_capturing = getattr(torch.cuda.graphs, name)
+    return _replace_attribute(
+        torch.cuda.graphs, name, lambda: threading.get_ident() == thread_id or is_capturing()
+    )
 
 
 def is_default_device_set() -> bool:

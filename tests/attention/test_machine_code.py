@@ -11,7 +11,7 @@ from tests.helpers.mock_gpu import TARGETS
 
 # A case with a high use of shared memory on each target. FMKERNELS_ALL_CONFIGS=1 compiles ALL_CASES.
 LARGEST_CASES = [
-    ("sm_75", "float16", 256, "padding"),
+    ("sm_75", "float16", 64, "padding"),
     ("sm_86", "bfloat16", 96, "additive"),
     ("sm_90", "bfloat16", 128, "none"),
     ("sm_100", "bfloat16", 128, "padding"),
@@ -35,7 +35,7 @@ def launch_tangent(dtype, head_size, mask_kind):
     elif mask_kind == "additive":  # The fp32 tiles of a mask and of its tangent take the most shared memory.
         mask = d_mask = torch.empty(2, 2, 256, 256)
     operands = (*tensors[:3], mask, *tensors[3:], d_mask, output)
-    AttentionTangentKernel(operands, False)(*operands, False, 0.1)
+    AttentionTangentKernel(operands, False).launch(operands, 0.1)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import contextlib
 import torch
 from torch.utils import _pytree as pytree
 
-from fmkernels._torch_compat import OperatorMode, get_written_operands
+from fmkernels._torch_compat import OperatorMode, get_written_operands, simulate_stream_capture
 from fmkernels.sampling.graphs.runtime import isolate_solve
 
 aten = torch.ops.aten
@@ -78,7 +78,7 @@ class MockGraphRuntime:
         pass
 
     def capture(self, solve, generator):
-        with torch.random.fork_rng([]), isolate_solve(), MockGraph() as graph:
+        with torch.random.fork_rng([]), isolate_solve(), simulate_stream_capture(), MockGraph() as graph:
             result = solve()
         graph.undo_writes()
         return graph, result

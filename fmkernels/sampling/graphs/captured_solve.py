@@ -1,6 +1,5 @@
 """One captured solve: its graph, the state that it was captured with, and the buffers of its inputs."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable
 
@@ -147,7 +146,7 @@ class CapturedSolve:
 
     def _capture_graph(self, solve: Callable[[], object]) -> None:
         def run_solve() -> object:
-            with self._constants.substitute() if self._constants else contextlib.nullcontext():
+            with self._constants.substitute():
                 return solve()
 
         try:

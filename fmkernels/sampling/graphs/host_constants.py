@@ -88,5 +88,9 @@ class HostConstants(OperatorMode):
 
     @contextlib.contextmanager
     def substitute(self) -> Iterator[None]:
-        with dispatch_tensor_literals(), self:
+        """Without constants it enters no mode, so the capture records exactly the ops of an eager solve."""
+        with contextlib.ExitStack() as stack:
+            if self._device_copies:
+                stack.enter_context(dispatch_tensor_literals())
+                stack.enter_context(self)
             yield

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fmkernels._torch_compat import set_compiler_stance
+from fmkernels._torch_compat import set_compiler_stance, simulate_stream_capture
 from fmkernels.sampling.graphs.arguments import Arguments
 from fmkernels.sampling.graphs.executed_code import ExecutedCode
 from fmkernels.sampling.graphs.monitor import SolveMonitor
@@ -73,6 +73,7 @@ def inspect_solve(solve: Callable[..., object], arguments: Arguments, state: Sol
             torch.random.fork_rng(rng_devices),
             set_compiler_stance("force_eager"),
             isolate_solve(),
+            simulate_stream_capture(),
             monitor.watch(),
             code.record(monitor.report_fault),
         ):

@@ -61,7 +61,7 @@ class SolveMonitor(OperatorMode):
 
     Attributes:
         fault: The file, line and description of the first operation that a capture cannot record.
-        constants: The values that the solve copied from the host, if the model did.
+        constants: The values that the solve copied from the host.
         external_tensors: A tensor of each storage that the solve used and did not create, by address.
         written_addresses: The addresses of those that it wrote.
     """
@@ -70,10 +70,9 @@ class SolveMonitor(OperatorMode):
         super().__init__()
         self._is_simulated, self._device_addresses = device.type == "cpu", device_addresses
         self.fault: str | None = None
-        self.constants: host_constants.HostConstants | None = None
+        self.constants = host_constants.HostConstants()
         self.external_tensors: dict[int, Tensor] = {}
         self.written_addresses: set[int] = set()
-        self._all_constants = host_constants.HostConstants()
         self._created_on_device: dict[int, bool] = {}
         self._saved_tensors: dict[object, tuple[Tensor, Tensor]] = {}
         self._saved_generators: dict[torch.Generator, Tensor] = {}
@@ -180,10 +179,7 @@ class SolveMonitor(OperatorMode):
         if tensor.nbytes > MAX_HOST_BYTES:
             self.report_fault(f"copies {tensor.nbytes} bytes from the host; the limit is {MAX_HOST_BYTES}")
             return tensor
-        caller, user_frame = _find_calling_frames()
-        if caller is user_frame:  # The ops of fmkernels avoid such copies during a capture.
-            self.constants = self._all_constants
-        return self._all_constants.add_constant(tensor, device)
+        return self.constants.add_constant(tensor, device)
 
     def _save_written_operands(self, op: Operator, args: tuple, kwargs: dict) -> None:
         if (generator := kwargs.get("generator")) is not None and generator not in self._saved_generators:

@@ -89,6 +89,9 @@ ACCEPTED = {
     "masked assignment": assign_number,
     "fmkernels op": lambda self, x, t: fm.interpolate(fm.lazy_noise(x), x, t),
     "cache": fill_cache,
+    "read outside a capture": lambda self, x, t: (
+        not x.is_cuda or torch.cuda.is_current_stream_capturing() or bool(x.any())
+    ),
 }
 
 

@@ -87,3 +87,20 @@ def test_values_that_differ_in_each_solve_raise(x):
     policy = Policy(lambda self, x: x * torch.from_numpy(np.random.default_rng().random(4)).to(x))
     with pytest.raises(RuntimeError, match="copies other values from the host in each solve"):
         fm.GraphSampler(policy, steps=2)(x)
+
+
+SOLVES = {
+    "unipc": lambda: {"method": "unipc", "guidance": fm.Guidance(2.0, rescale=0.5), "uncond": lambda x, t: x},
+    "sde": lambda: {"eta": 0.5, "path": fm.CosinePath(), "return_log_density": True},
+    "rotations": lambda: {"path": fm.GeodesicPath(fm.manifolds.SO3())},
+}
+
+
+@pytest.mark.parametrize("name", SOLVES)
+def test_solver_reads_nothing_on_the_host(x, name):
+    sampler = fm.GraphSampler(lambda x, t: -x, steps=8, **SOLVES[name]())
+    x = nn.functional.normalize(x)
+    torch.manual_seed(0)
+    first_result = sampler(x)
+    torch.manual_seed(0)
+    assert_close(sampler(x), first_result)

@@ -109,7 +109,7 @@ def test_bert_tokens(device):
             vocab_size=101, hidden_size=64, num_hidden_layers=2, num_attention_heads=4, intermediate_size=64
         )
     )
-    model, x = Adapter(bert, lambda m, x, t: m(x)).eval(), torch.full((2, 16), 100)
+    model, x = Adapter(bert, lambda m, x, t: m(x, attention_mask=x != 0)).eval(), torch.full((2, 16), 100)
     sampler = fm.GraphSampler(model, steps=4, sample_function=fm.discrete.sample)
     for seed in range(3):
         torch.manual_seed(seed)
