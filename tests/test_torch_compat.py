@@ -70,8 +70,6 @@ def test_tensor_guard_checks_all_metadata():
     others = [x[:2], x.T, x.half(), x.to("meta"), x.clone().requires_grad_(), x._neg_view(), 1.0, None]
     assert not any(map(guard, others))
     assert not evaluate_inside(torch.vmap, lambda _: guard(x))
-    with FlopCounterMode(display=False):
-        assert not guard(x)
 
 
 def test_allocator():

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 
-def is_sharded(value: Any) -> bool:
+def is_sharded(value: object) -> bool:
     """Whether `value` is a DTensor. Importing that class takes longer than importing all of fmkernels."""
     return hasattr(value, "device_mesh")
 

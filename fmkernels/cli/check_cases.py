@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ SHAPES = [(257, 2), (4, 3, 16, 16), (3, 5, 701)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 # Each takes `fm` or `fm.reference`, three tensors of one shape, and [B] times.
-ELEMENTWISE_OPS: dict[str, Callable[[Any, Tensor, Tensor, Tensor, Tensor], Any]] = {
+ELEMENTWISE_OPS: dict[str, Callable[[ModuleType, Tensor, Tensor, Tensor, Tensor], object]] = {
     "interpolate": lambda ops, a, b, c, t: ops.interpolate(a, b, t),
     "target_velocity": lambda ops, a, b, c, t: ops.target_velocity(
         a, b, t, path=fm.LinearPath(0.1).reversed()
@@ -167,7 +167,7 @@ def _check_log_likelihood(device: torch.device) -> float:
 
 
 def _check_generalized_kl_loss(device: torch.device) -> float:
-    def compute_loss(ops: Any, logits: Tensor, data: Tensor, x_t: Tensor, t: Tensor) -> Tensor:
+    def compute_loss(ops: ModuleType, logits: Tensor, data: Tensor, x_t: Tensor, t: Tensor) -> Tensor:
         return ops.discrete.generalized_kl_loss(logits[:, 1:], data, x_t, t, mask=data > 0, reduction="none")
 
     errors = []
@@ -180,7 +180,7 @@ def _check_generalized_kl_loss(device: torch.device) -> float:
 
 
 def _check_masked_cross_entropy(device: torch.device) -> float:
-    def compute_loss(ops: Any, hidden: Tensor, weight: Tensor, data: Tensor, x_t: Tensor) -> Tensor:
+    def compute_loss(ops: ModuleType, hidden: Tensor, weight: Tensor, data: Tensor, x_t: Tensor) -> Tensor:
         head = torch.nn.Linear(16, 5001, bias=False, device="meta")
         del head.weight
         head.weight = weight
@@ -237,7 +237,9 @@ def _check_attention_jvp(device: torch.device) -> float:
 
 
 def _check_mean_flow(device: torch.device) -> float:
-    def compute_loss_and_sample(ops: Any, scale: Tensor, noise: Tensor, data: Tensor, t: Tensor) -> tuple:
+    def compute_loss_and_sample(
+        ops: ModuleType, scale: Tensor, noise: Tensor, data: Tensor, t: Tensor
+    ) -> tuple:
         def model(x: Tensor, r: Tensor, t: Tensor) -> Tensor:
             return (scale * x + (t - r)[:, None]).sin()
 

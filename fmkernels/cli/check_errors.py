@@ -1,7 +1,7 @@
 """Errors in units of a tolerance, for `python -m fmkernels check`. An error of at most 1 passes."""
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ def get_largest_error(errors: list[float]) -> float:
     return torch.tensor(errors).max().item()
 
 
-def _compute_outputs_and_gradient(op: Callable, ops: Any, tensors: list[Tensor]) -> list[Tensor]:
+def _compute_outputs_and_gradient(op: Callable, ops: ModuleType, tensors: list[Tensor]) -> list[Tensor]:
     first = tensors[0].detach().requires_grad_()
     outputs = op(ops, first, *tensors[1:])
     outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)

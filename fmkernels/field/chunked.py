@@ -42,7 +42,7 @@ class ChunkedFunction:
         return _Recompute.apply(self, *inputs)
 
     def evaluate(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """The plain loop over the chunks, which autograd records as it does any torch code."""
+        """Runs the plain loop over the chunks, which autograd records as it does any torch code."""
         collected: list[list[Tensor]] = [[] for _ in self.batched_outputs]
         for start in range(0, max(inputs[0].shape[0], 1), self.chunk_rows):
             rows = slice(start, start + self.chunk_rows)
@@ -54,7 +54,7 @@ class ChunkedFunction:
         return tuple(torch.cat(chunks) for chunks in collected)
 
     def make_vjp(self, needs_input_grad: Sequence[bool]) -> "ChunkedFunction":
-        """The function from the inputs and the outputs' gradients to the gradients that are needed."""
+        """Returns the function from the inputs and the outputs' gradients to the needed gradients."""
         indices = [index for index, is_needed in enumerate(needs_input_grad) if is_needed]
         return ChunkedFunction(
             functools.partial(_compute_vjp, self.function, indices, len(self.batched_inputs)),

@@ -11,7 +11,7 @@ from fmkernels.ops.centering import estimate_center
 
 
 def _compute_attention(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """softmax(queries keys^T) keys and the log-sum-exp, both in float64."""
+    """Returns softmax(queries keys^T) keys and the log-sum-exp, both in float64."""
     dimension = keys.shape[1]
     if dimension < 16 and keys.dtype == torch.float32:  # Narrower matmuls are not vectorized.
         queries, keys = F.pad(queries, (0, 16 - dimension)), F.pad(keys, (0, 16 - dimension))

@@ -1,7 +1,7 @@
 """The exact marginal velocity and density of a finite data set."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,18 +35,18 @@ def _build_time_check() -> Program:
     return program(store(propagate_nan(field("times"), T), field("times")), name="check_time")
 
 
-def _compute_variance(schedule: Schedule, data_std: float) -> Any:
+def _compute_variance(schedule: Schedule, data_std: float) -> Tensor | float:
     noise_variance = schedule.beta * schedule.beta
     return noise_variance + (schedule.alpha * data_std) ** 2 if data_std else noise_variance
 
 
-def _compute_half_variance_derivative(schedule: Schedule, data_std: float) -> Any:
+def _compute_half_variance_derivative(schedule: Schedule, data_std: float) -> Tensor | float:
     alpha, beta, d_alpha, d_beta = schedule
     noise_term = -alpha * d_alpha if isinstance(schedule, UnitSchedule) else beta * d_beta
     return noise_term + alpha * d_alpha * data_std**2 if data_std else noise_term
 
 
-def _check_arguments(x: Tensor, data: Tensor, t: Any) -> None:
+def _check_arguments(x: Tensor, data: Tensor, t: Tensor | float) -> None:
     for name, value in (("x", x), ("data", data)):
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor; got {validation.describe_type(value)}")
@@ -83,7 +83,7 @@ def _check_endpoint(schedule: Schedule, t: float, data_std: float, for_density: 
 
 
 def _evaluate_mixture(
-    x: Tensor, data: Tensor, t: Any, path: Path, data_std: float, for_density: bool
+    x: Tensor, data: Tensor, t: Tensor | float, path: Path, data_std: float, for_density: bool
 ) -> _Mixture:
     path, data_std = validate_affine_path(path), validate_number("data_std", data_std, 0)
     _check_arguments(x, data, t)
@@ -119,7 +119,7 @@ def _evaluate_mixture(
 
 
 def _expand_to_column(value: Tensor | float, rows: Tensor) -> Tensor:
-    """`value` as a contiguous [B, 1] tensor with the dtype and device of `rows`."""
+    """Returns `value` as a contiguous [B, 1] tensor with the dtype and device of `rows`."""
     if isinstance(value, Tensor) and value.ndim == 2 and value.dtype == rows.dtype:
         return value.expand(rows.shape[0], 1).contiguous()
     return rows.new_ones(rows.shape[0], 1) * value

@@ -16,7 +16,7 @@ _MATMUL_ROWS = 64
 
 
 def _multiply_rows(rows: Tensor, matrices: Tensor) -> Tensor:
-    """[B, K] times one matrix [K, M] or a matrix per row [B, K, M]."""
+    """Multiplies [B, K] by one matrix [K, M] or a matrix per row [B, K, M]."""
     return rows @ matrices if matrices.ndim == 2 else (rows[:, None] @ matrices)[:, 0]
 
 
@@ -29,7 +29,7 @@ def _center(x: Tensor, data: Tensor, alpha: Tensor, center: Tensor) -> tuple[Ten
 def _compute_logits(
     x: Tensor, data: Tensor, squared_norms: Tensor, alpha: Tensor, variance: Tensor
 ) -> Tensor:
-    """The logits plus |x|^2 / (2 variance), for centered points."""
+    """Returns the logits plus |x|^2 / (2 variance), for centered points."""
     products = _multiply_rows(x * (alpha / variance), data.mT)
     return products.addcmul(alpha.square() / (-2 * variance), squared_norms)
 
@@ -114,7 +114,7 @@ def compute_posterior(
 def compute_gradients(
     x: Tensor, data: Tensor, alpha: Tensor, variance: Tensor, center: Tensor, *grad_outputs: Tensor
 ) -> tuple[Tensor, ...]:
-    """The gradients of x, data, alpha and variance, for registered ops, inside which autograd is disabled."""
+    """Computes the four gradients without autograd, which is disabled inside a registered op."""
     # Each chunk centers the data again, which D rows amortize.
     chunk_rows = max(_get_chunk_rows(data, center), data.shape[1] if center.ndim == 1 else 1)
     batched_inputs = (True, False, True, True, center.ndim == 2, True, True)

@@ -23,7 +23,7 @@ _MAX_ROW_CENTER_DIMENSION = 4
 
 
 def _select_centers(x: Tensor, data: Tensor, alpha: Tensor, variance: Tensor) -> Tensor:
-    """The shared center [D], or centers [B, D] if a row may be too far from it for float64 products."""
+    """Returns a shared center [D], or centers [B, D] if a row may be too far for float64 products."""
     x, data, alpha, variance = x.detach(), data.detach(), alpha.detach(), variance.detach()
     center = estimate_center(data).to(x.dtype)
     if get_readable_values(x) is None and x.shape[1] > _MAX_ROW_CENTER_DIMENSION:

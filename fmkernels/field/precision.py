@@ -10,7 +10,7 @@ FLOAT64_TOLERANCE = 1e-7
 
 
 def estimate_logit_scale(query_norms: Tensor, norm_weights: Tensor, key_norms: Tensor) -> Tensor:
-    """For each row, the magnitude of the terms of <query, key> - norm_weight |key|^2 / 2 for nearby keys."""
+    """Returns each row's magnitude of the terms of <query, key> - norm_weight |key|^2 / 2, for near keys."""
     min_norm, max_norm = key_norms.aminmax()
     radius = torch.fmin(max_norm, query_norms / norm_weights + min_norm)
     return radius * query_norms.addcmul(norm_weights, radius, value=0.5)

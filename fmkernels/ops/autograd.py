@@ -12,6 +12,7 @@ from fmkernels.backends.layout import make_item_getter
 from fmkernels.formula import Program
 from fmkernels.ops import validation
 from fmkernels.ops.backward import BackwardPass
+from fmkernels.ops.lazy import Field
 from fmkernels.ops.plan import Plan
 from fmkernels.ops.precomputed_gradient import (
     DevicePrecomputedGradient,
@@ -21,7 +22,7 @@ from fmkernels.ops.precomputed_gradient import (
 from fmkernels.ops.results import Operands
 
 
-def _is_plain_backward(grad_output: Any) -> bool:
+def _is_plain_backward(grad_output: Tensor | None) -> bool:
     """Whether nothing differentiates, batches or records this backward pass."""
     return (
         type(grad_output) is Tensor
@@ -51,7 +52,7 @@ class FusedFunction(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         plan = ctx.plan
         if not is_dynamo_compiling() and (state := ctx.precomputed_state):
             ctx.precomputed_state = None  # The caller owns the buffer, so `retain_graph` gets a new one.
@@ -62,7 +63,9 @@ class FusedFunction(torch.autograd.Function):
                 if gradient is not None:
                     return None, gradient
             del state
-        with backends.use_backend(plan.forced_backend):
+        if backends.forced_backend.name == plan.forced_backend:
+            return None, *plan.backward.compute_gradients(ctx, grad_outputs, plan.run)
+        with backends.use_backend(plan.forced_backend):  # A GPU's backward pass runs in another thread.
             return None, *plan.backward.compute_gradients(ctx, grad_outputs, plan.run)
 
 
@@ -70,7 +73,7 @@ class DifferentiablePlan:
     """A plan with a backward pass."""
 
     def __init__(
-        self, program: Program, operands: Operands, shape_reference: Any, backend: str, run: Callable
+        self, program: Program, operands: Operands, shape_reference: Field, backend: str, run: Callable
     ) -> None:
         self.run, self.forced_backend = run, backends.get_forced_backend()
         self.names, self.backend = list(operands), backend
@@ -88,7 +91,7 @@ class DifferentiablePlan:
             self.precomputed = strategy(backward, operands, shape_reference, backend)
 
     def launch_forward(self, values: list) -> list[Tensor]:
-        """Without the gradient. A loss seldom needs this plan, so it is built on first use."""
+        """Computes the results without the gradient. A loss seldom does, so the plan is built lazily."""
         if self.forward is None:
             operands = dict(zip(self.names, values))
             program = self.backward.program
@@ -97,5 +100,5 @@ class DifferentiablePlan:
             )
         return self.forward.launch(values)
 
-    def launch(self, values: list) -> Any:
+    def launch(self, values: list) -> tuple[Tensor, ...]:
         return FusedFunction.apply((self, values), *self.get_requires_grad_inputs(values))

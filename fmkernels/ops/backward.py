@@ -47,7 +47,7 @@ def _build_gradient_program(
 
 
 class BackwardPass:
-    """It holds no tensors, so one instance serves every call with the same operand signature."""
+    """Saves operands and computes gradients. It holds no tensors, so calls with one signature share it."""
 
     def __init__(self, program: Program, operands: Operands, shape: torch.Size) -> None:
         self.program, self.shape = program, shape
@@ -92,8 +92,8 @@ class BackwardPass:
         ctx.save_for_backward(*self.get_tensors(values), *[values[i].seed for i in self.noise_positions])
         ctx.others = self.get_others(values)
 
-    def compute_gradients(self, ctx: Any, grad_outputs: Sequence[Any], run: Callable) -> list[Tensor | None]:
-        """One for each of `specs`. `run` is differentiable, so this is too."""
+    def compute_gradients(self, ctx: Any, grad_outputs: Sequence, run: Callable) -> list[Tensor | None]:
+        """Returns a gradient for each of `specs`. They are differentiable, since `run` is."""
         defined = tuple([index for index in self.differentiable_results if grad_outputs[index] is not None])
         if not defined:
             return [None] * len(self.specs)

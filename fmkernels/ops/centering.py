@@ -7,7 +7,7 @@ _SUBSAMPLE_SIZE = 64
 
 
 def estimate_center(points: Tensor) -> Tensor:
-    """The interquartile mean [D] of an evenly spaced subsample of `points` [N, D], in float32 or wider."""
+    """Returns the interquartile mean [D] of an evenly spaced subsample of `points`, in fp32 or wider."""
     subsample = points.detach()[:: -(-points.shape[0] // _SUBSAMPLE_SIZE)].sort(dim=0).values
     trimmed_count = (subsample.shape[0] + 1) // 4
     is_wide_integer = not points.is_floating_point() and points.itemsize > 2  # float32 would round it.

@@ -31,7 +31,7 @@ def run(program: Program, operands: Operands, out: Outputs = ()) -> Sequence[Ten
     Raises:
         TypeError, ValueError: an operand has the wrong type, dtype, shape or device.
     """
-    if is_dynamo_compiling() or is_cpp_fake_mode_active():
+    if is_dynamo_compiling() or get_dispatch_mode_count() or is_cpp_fake_mode_active():
         return registered.run_registered(program, operands, out)
     if (plan := latest_plans.get(program)) and (values := plan.bind(operands, out)):
         return plan.launch(values)
@@ -39,8 +39,6 @@ def run(program: Program, operands: Operands, out: Outputs = ()) -> Sequence[Ten
 
 
 def _run_with_other_plan(program: Program, operands: Operands, out: Outputs) -> Sequence[Tensor]:
-    if get_dispatch_mode_count():  # Every guard fails under a dispatch mode.
-        return registered.run_registered(program, operands, out)
     key = program, getattr(next(iter(operands.values())), "shape", None)
     for plan in plans.get(key, ()):
         if values := plan.bind(operands, out):

@@ -1,7 +1,6 @@
 """Chooses how to run a program for one operand signature, outside torch.compile."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,10 +13,10 @@ from fmkernels.ops.plan import Plan
 from fmkernels.ops.results import Operands, Outputs
 from fmkernels.ops.tracing import is_addressable
 
-type Runner = Callable[[list], Any]
-"""From the operands' values, followed by the entries of `out`, to the results."""
+type Runner = Callable[[list], Sequence[Tensor]]
+"""Takes the operands' values followed by the entries of `out`, and returns the results."""
 
-type NamedRunner = Callable[[Operands, Outputs], Any]
+type NamedRunner = Callable[[Operands, Outputs], Sequence[Tensor]]
 
 
 def _bind_names(runner: NamedRunner, names: list[str]) -> Runner:
@@ -25,7 +24,7 @@ def _bind_names(runner: NamedRunner, names: list[str]) -> Runner:
 
 
 def _add_output_copy(compute: NamedRunner) -> NamedRunner:
-    def compute_and_copy(operands: Operands, out: Outputs) -> list[Tensor]:
+    def compute_and_copy(operands: Operands, out: Outputs) -> Sequence[Tensor]:
         routing.check_outputs_overlap(operands, out)
         if out and torch.is_grad_enabled():
             # The backward pass may need the values that `out` is about to overwrite.
@@ -37,7 +36,7 @@ def _add_output_copy(compute: NamedRunner) -> NamedRunner:
 
 
 def _add_conversion(program: Program, names: list[str], device: torch.device, run: Callable) -> NamedRunner:
-    def convert_and_run(operands: Operands, out: Outputs) -> Any:
+    def convert_and_run(operands: Operands, out: Outputs) -> Sequence[Tensor]:
         converted = dict(operands)
         for name in names:
             value = operands[name]

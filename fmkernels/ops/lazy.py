@@ -72,3 +72,7 @@ class ReplicatedNoise(LazyNoise):
     def __reduce__(self) -> tuple:
         """A device mesh is valid only in its own processes."""
         return LazyNoise, (self.seed, self.shape)
+
+
+type Field = Tensor | LazyNoise
+"""A full-size operand of a program."""

@@ -1,15 +1,15 @@
 """Conversions of operands for code that computes with torch ops."""
 
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from fmkernels.ops.lazy import LazyNoise
+from fmkernels.ops.lazy import Field, LazyNoise
 
 
-def align_left(value: Tensor, like: Any) -> Tensor:
-    """With axes added on the right, so that it broadcasts from the left."""
+def align_left(value: Tensor, like: Field) -> Tensor:
+    """Appends dimensions of size 1 to `value`, until it has the rank of `like`."""
     return value.reshape(value.shape + (1,) * (like.ndim - value.ndim))
 
 
@@ -38,6 +38,6 @@ def to_saveable[Value](value: Value) -> Value:
 
 
 def to_compute_dtype(*fields: Tensor | LazyNoise) -> list[Tensor]:
-    """The tensors in fp32, or in float64 if any is."""
+    """Returns the fields as tensors in fp32, or in float64 if any field is float64."""
     dtype = torch.float64 if any(x.dtype == torch.float64 for x in fields) else torch.float32
     return [(x.tensor() if isinstance(x, LazyNoise) else x).to(dtype) for x in fields]

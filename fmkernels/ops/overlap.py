@@ -1,27 +1,26 @@
-"""Whether an `out=` tensor can be written while the inputs are being read."""
+"""Checks that an `out=` tensor can be written while the inputs are being read."""
 
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 
 def get_byte_extent(tensor: Tensor) -> int:
-    """The bytes from the start of the first element to the end of the last."""
+    """Returns the bytes from the start of the first element to the end of the last."""
     return tensor.itemsize + sum((size - 1) * stride for stride, size in _get_byte_strides(tensor))
 
 
 def _get_byte_strides(tensor: Tensor) -> list[tuple[int, int]]:
-    """(stride in bytes, size) for each axis longer than 1."""
+    """Returns (stride in bytes, size) for each axis longer than 1."""
     return [
         (stride * tensor.itemsize, size) for size, stride in zip(tensor.shape, tensor.stride()) if size > 1
     ]
 
 
 def _view_addresses(tensor: Tensor) -> np.ndarray:
-    """An array over the tensor's addresses, for np.shares_memory. It is never read."""
+    """Returns an array over the tensor's addresses, for np.shares_memory. It is never read."""
     axes = _get_byte_strides(tensor)
     interface = {
         "data": (tensor.data_ptr(), True),
@@ -45,8 +44,8 @@ def check_no_self_overlap(out: Tensor) -> None:
         extent += stride * (size - 1)
 
 
-def check_no_partial_overlap(out: Tensor, operands: Mapping[str, Any]) -> None:
-    """`out` must alias an input exactly, or share no memory with it."""
+def check_no_partial_overlap(out: Tensor, operands: Mapping[str, object]) -> None:
+    """Checks that `out` either aliases each input exactly or shares no memory with it."""
     for name, value in operands.items():
         if not isinstance(value, Tensor) or value.device != out.device or not value.numel():
             continue

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from fmkernels.backends.cpu import launch as cpu
 from fmkernels.backends.layout import KernelSpec, OperandSpec, get_contiguous_strides
 from fmkernels.formula import Program
 from fmkernels.ops import overlap, validation
-from fmkernels.ops.lazy import LazyNoise
+from fmkernels.ops.lazy import Field, LazyNoise
 from fmkernels.ops.results import Operands, Outputs, allocate_results
 
 
@@ -37,7 +37,7 @@ def _compute_alias_ranges(output: Tensor, operands: Operands) -> list[_AliasRang
     ]
 
 
-def _describe_operand(value: Any, rank: int) -> OperandSpec:
+def _describe_operand(value: object, rank: int) -> OperandSpec:
     if isinstance(value, LazyNoise):
         strides = get_contiguous_strides(value.shape) or (1,)
         return OperandSpec("noise", strides=strides)
@@ -48,7 +48,7 @@ def _describe_operand(value: Any, rank: int) -> OperandSpec:
 
 
 def _build_kernel(spec: KernelSpec, backend: str) -> Callable[[list], int]:
-    """A function of the inputs and results. It returns 0, or 1 + the position of a time outside [0, 1]."""
+    """Returns a function of the inputs and results, which returns 0, or 1 + the index of an invalid time."""
     if spec.program.has_components:
         return ComponentKernel(spec, functools.partial(_build_kernel, backend=backend))
     if backend == "cpu":
@@ -68,7 +68,7 @@ class Plan:
         self,
         program: Program,
         operands: Operands,
-        shape_reference: Any,
+        shape_reference: Field,
         out: Outputs,
         backend: str,
         skip_if_one: str = "",

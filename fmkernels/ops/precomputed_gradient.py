@@ -4,13 +4,14 @@ The forward pass has to assume a value of grad_output. The backward pass checks 
 recomputes the gradient if it was wrong, so that grad_output is always applied before rounding.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fmkernels.formula.gradient import SHAPE_REFERENCE, differentiate
 from fmkernels.ops.backward import BackwardPass
+from fmkernels.ops.lazy import Field
 from fmkernels.ops.plan import Plan
 from fmkernels.ops.results import Operands, allocate_results
 
@@ -27,10 +28,10 @@ def can_precompute_gradient(backward: BackwardPass) -> bool:
 
 
 class PrecomputedGradient:
-    """Checks on the host, for the CPU backend. It assumes the last grad_output that it saw."""
+    """Assumes the previous call's grad_output, and checks it on the host. The CPU backend uses this."""
 
     def __init__(
-        self, backward: BackwardPass, operands: Operands, shape_reference: Any, backend: str
+        self, backward: BackwardPass, operands: Operands, shape_reference: Field, backend: str
     ) -> None:
         (self.loss_index,) = backward.differentiable_results
         self.grad_output_name, self.assumed_grad_output = backward.grad_output_names[self.loss_index], 1.0
@@ -50,12 +51,12 @@ class PrecomputedGradient:
     def finish_gradient(
         self, grad_output: Tensor, saved: tuple[Tensor, ...], gradient: Tensor, values: list, assumed: float
     ) -> Tensor | None:
-        """The gradient for `grad_output`, or None if the caller must compute it."""
+        """Returns the gradient for `grad_output`, or None if the caller must compute it."""
         self.assumed_grad_output = actual = grad_output.item()
         return gradient if actual == assumed else None
 
 
-def _describe_layouts(tensors: Any) -> list[tuple]:
+def _describe_layouts(tensors: Sequence[Tensor]) -> list[tuple]:
     return [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
 
 
@@ -63,7 +64,7 @@ class DevicePrecomputedGradient(PrecomputedGradient):
     """Assumes 1, and checks on the device: the backward kernel exits at once, or overwrites the gradient."""
 
     def __init__(
-        self, backward: BackwardPass, operands: Operands, shape_reference: Any, backend: str
+        self, backward: BackwardPass, operands: Operands, shape_reference: Field, backend: str
     ) -> None:
         from fmkernels.backends.triton.elementwise import compile_concurrently
 

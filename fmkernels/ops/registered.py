@@ -35,7 +35,7 @@ _GENERATE_NOISE = program(store(field("noise"), like=field("noise")), name="gene
 
 
 def compute_revision(package: Path) -> str:
-    """A digest of the name and content of every Python file in `package`.
+    """Returns a digest of the name and content of every Python file in `package`.
 
     torch.compile's disk cache identifies an op by its name and arguments. Without the digest among them, it
     would keep serving the decomposition of an earlier fmkernels.
@@ -53,7 +53,7 @@ def pack_operands(operands: Operands) -> tuple[str, list[Tensor], Sequence[int]]
     """Numbers become tensors, since torch.compile would recompile for each value of an op's float."""
     names, tensors, noise_shapes = [], [], []
     devices = [x.device for x in operands.values() if isinstance(x, (Tensor, LazyNoise)) and x.ndim]
-    device: Any = devices[0] if devices else "cpu"
+    device = devices[0] if devices else torch.device("cpu")
     has_float64 = any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in operands.values())
     for name, x in operands.items():
         if isinstance(x, LazyNoise):
@@ -82,8 +82,8 @@ def _unpack_arguments(
     }
 
 
-def run_registered(program: Program, operands: Operands, out: Outputs = ()) -> list[Tensor]:
-    """`ops.run`, through the dispatcher."""
+def run_registered(program: Program, operands: Operands, out: Outputs = ()) -> Sequence[Tensor]:
+    """Implements `ops.run` through the dispatcher."""
     results = torch.ops.fmkernels.run(
         serialize(program), *pack_operands(operands), backends.forced_backend.name, REVISION
     )
@@ -110,7 +110,7 @@ def _decompose_run(
     noise_shape: list[int],
     backend: str | None,
     revision: str = "",
-) -> Any:
+) -> list[Tensor]:
     if routing.needs_gradient(tensors):
         tensors = [*map(to_saveable, tensors)]
     program, operands = _unpack_arguments(serialized_program, names, tensors, noise_shape)
@@ -186,7 +186,7 @@ def _generate_noise(seed: Tensor, shape: list[int], backend: str | None) -> Tens
 
 
 def _generate_batched_noise(
-    info: Any, in_dims: tuple, seeds: Tensor, shape: list[int], backend: str | None
+    info: object, in_dims: tuple, seeds: Tensor, shape: list[int], backend: str | None
 ) -> tuple:
     return torch.stack(
         [torch.ops.fmkernels.noise(seed, shape, backend) for seed in seeds.unbind(in_dims[0])]

@@ -34,8 +34,10 @@ def get_result_dtypes(program: Program, operands: Operands, out: Outputs = ()) -
     return [*map(get_dtype, program.results, out or [None] * len(program.results))]
 
 
-def allocate_results(program: Program, operands: Operands, shape: torch.Size, device: Any) -> list[Tensor]:
-    """Uninitialized results. A stored one has the memory format of its `like` field."""
+def allocate_results(
+    program: Program, operands: Operands, shape: torch.Size, device: torch.device | str
+) -> list[Tensor]:
+    """Returns uninitialized results. A stored result has the memory format of its `like` field."""
     results = []
     for result, dtype in zip(program.results, get_result_dtypes(program, operands)):
         like = operands.get(result.like)

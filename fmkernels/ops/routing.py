@@ -1,7 +1,7 @@
-"""Which operands the kernels can read, and the plain PyTorch route for the others."""
+"""Selects the backend of a program, and runs it in plain PyTorch where no kernel can."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,15 +10,15 @@ from fmkernels import _torch_compat, backends
 from fmkernels.backends.reference import evaluate_program
 from fmkernels.formula import Program
 from fmkernels.ops import overlap, validation
-from fmkernels.ops.lazy import LazyNoise
-from fmkernels.ops.results import Operands, Outputs, get_compute_dtype, get_result_dtypes
+from fmkernels.ops.lazy import Field, LazyNoise
+from fmkernels.ops.results import Operand, Operands, Outputs, get_compute_dtype, get_result_dtypes
 from fmkernels.ops.tracing import has_memory
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
 
 
 def select_program_backend(
-    program: Program, operands: Operands, shape_reference: Any, out: Outputs = ()
+    program: Program, operands: Operands, shape_reference: Field, out: Outputs = ()
 ) -> str:
     dtypes = get_compute_dtype(program, operands), *get_result_dtypes(program, operands, out)
     backend = backends.select_backend(
@@ -35,17 +35,18 @@ def needs_gradient(values: Iterable[object]) -> bool:
     return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
 
 
-def to_kernel_operand(value: Any, device: torch.device) -> Any:
-    """`value` with a type, dtype and device that the kernels take. It is unchanged if it has them."""
+def to_kernel_operand(value: Operand, device: torch.device) -> Operand:
+    """Converts `value` to a type, dtype and device that the kernels take, if it lacks them."""
     if isinstance(value, Tensor):
         if value.device != device:
             return value.to(device) if value.requires_grad or _torch_compat.is_fake(value) else value.item()
         return value if value.dtype in _KERNEL_DTYPES else value.float()
-    is_supported = value is None or type(value) in (float, int, bool) or isinstance(value, LazyNoise)
-    return value if is_supported else float(value)
+    if value is None or type(value) in (float, int, bool) or isinstance(value, LazyNoise):
+        return value
+    return float(value)
 
 
-def copy_to_outputs(results: list[Tensor], out: Outputs) -> list[Tensor]:
+def copy_to_outputs(results: Sequence[Tensor], out: Outputs) -> Sequence[Tensor]:
     """Implements `out=` for results that were computed into new tensors."""
     return [
         result if output is None else output.copy_(result) for result, output in zip(results, out)
@@ -62,7 +63,7 @@ def check_outputs_overlap(operands: Operands, out: Outputs) -> None:
 
 
 def run_with_torch_ops(program: Program, operands: Operands, out: Outputs = ()) -> list[Tensor]:
-    """Lazy noise still comes from the current backend, so that each op sees the same values."""
+    """Runs `program` op by op. Lazy noise comes from the current backend, so all ops agree on it."""
     shape_reference = validation.check_operands(program, operands)
     materialized = {}
     for name, role in program.roles.items():
@@ -71,4 +72,5 @@ def run_with_torch_ops(program: Program, operands: Operands, out: Outputs = ()) 
             validation.check_time_range(name, value)
         is_loaded_noise = isinstance(value, LazyNoise) and name in program.loaded_inputs
         materialized[name] = value.tensor() if is_loaded_noise else value
-    return evaluate_program(program, materialized, shape_reference, get_result_dtypes(program, operands, out))
+    dtypes = get_result_dtypes(program, operands, out)
+    return evaluate_program(program, materialized, cast(Tensor, shape_reference), dtypes)

@@ -30,7 +30,7 @@ def has_memory(value: object) -> bool:
 
 
 def is_addressable(value: object) -> bool:
-    """False for a tensor, or the seed of lazy noise, whose values a kernel cannot read from its pointer."""
+    """Whether a kernel can read `value`, or its seed, from a pointer. This is true of any non-tensor."""
     value = value.seed if isinstance(value, LazyNoise) else value
     if not isinstance(value, Tensor):
         return True

@@ -9,30 +9,30 @@ import torch
 from torch import Tensor
 
 from fmkernels.formula import Program
-from fmkernels.ops.lazy import LazyNoise
+from fmkernels.ops.lazy import Field, LazyNoise
 from fmkernels.ops.tracing import get_readable_values
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def describe_type(value: Any) -> str:
+def describe_type(value: object) -> str:
     return f"a {value.dtype} tensor" if isinstance(value, Tensor) else type(value).__name__
 
 
-def check_option(name: str, value: Any, valid: Collection[str]) -> None:
+def check_option(name: str, value: object, valid: Collection[str]) -> None:
     if not isinstance(value, str) or value not in valid:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, valid))}; got {value!r}")
 
 
-def check_count(name: str, value: Any, minimum: int) -> None:
+def check_count(name: str, value: object, minimum: int) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{name} must be an integer; got {describe_type(value)}")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}; got {value}")
 
 
-def validate_number(name: str, value: Any, minimum: float = -math.inf, *, strict: bool = False) -> float:
-    """`value` as a finite float of at least `minimum`; with `strict`, above it."""
+def validate_number(name: str, value: object, minimum: float = -math.inf, *, strict: bool = False) -> float:
+    """Returns `value` as a finite float that is at least `minimum`, or with `strict`, greater."""
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number; got {describe_type(value)}")
     number = float(value)
@@ -45,22 +45,22 @@ def validate_number(name: str, value: Any, minimum: float = -math.inf, *, strict
     return number
 
 
-def check_between(name: str, value: Any, low: float, high: float) -> None:
+def check_between(name: str, value: object, low: float, high: float) -> None:
     if validate_number(name, value, low) > high:
         raise ValueError(f"{name} must be at most {high:g}; got {value}")
 
 
-def check_callable(name: str, value: Any) -> None:
+def check_callable(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable; got {describe_type(value)}")
 
 
-def check_dtype(dtype: Any) -> None:
+def check_dtype(dtype: object) -> None:
     if dtype is not None and dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be torch.float32, bfloat16, float16 or float64; got {dtype!r}")
 
 
-def check_field(name: str, value: Any) -> None:
+def check_field(name: str, value: object) -> None:
     if not isinstance(value, (Tensor, LazyNoise)) or value.dtype not in FLOAT_DTYPES:
         raise TypeError(
             f"{name} must be a float32, bfloat16, float16 or float64 tensor; got {describe_type(value)}"
@@ -74,7 +74,7 @@ def check_batch_dimension(name: str, value: Tensor | LazyNoise) -> None:
         raise ValueError(f"{name} needs a batch dimension; got shape []")
 
 
-def check_batch(name: str, value: Any) -> None:
+def check_batch(name: str, value: Field) -> None:
     """Checks for a floating-point tensor with a batch dimension."""
     check_field(name, value)
     check_batch_dimension(name, value)
@@ -86,7 +86,7 @@ def reject_time(name: str, description: str) -> NoReturn:
     )
 
 
-def check_time_type(name: str, value: Any) -> None:
+def check_time_type(name: str, value: object) -> None:
     """Checks the type of a time, and the range of a number. A tensor's range is checked where it is read."""
     if type(value) is float and 0 <= value <= 1:
         return
@@ -120,22 +120,21 @@ def check_alignment(name: str, shape: Sequence[int], field_name: str, field_shap
         )
 
 
-def _check_coefficient_type(name: str, role: str, value: Any) -> None:
-    is_tensor = isinstance(value, Tensor)
+def _check_coefficient_type(name: str, role: str, value: object) -> None:
     if role == "time":
         check_time_type(name, value)
     elif role == "mask":
-        if not (value.dtype == torch.bool if is_tensor else isinstance(value, bool)):
+        if not (value.dtype == torch.bool if isinstance(value, Tensor) else isinstance(value, bool)):
             raise TypeError(
                 f"{name} must be boolean; got {describe_type(value)}. Pass a soft mask as weight."
             )
-    elif value.is_complex() if is_tensor else not isinstance(value, numbers.Real):
+    elif value.is_complex() if isinstance(value, Tensor) else not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a real number or tensor; got {describe_type(value)}")
-    if is_tensor and (value.layout != torch.strided or value.is_nested):
+    if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
 
 
-def check_operands(program: Program, operands: Mapping[str, Any]) -> Any:
+def check_operands(program: Program, operands: Mapping[str, Any]) -> Field:
     """Checks types, shapes and devices, and returns the first field, which the others must match.
 
     If that is a vector field, the result is a view without its component axes.
@@ -180,7 +179,7 @@ def check_operands(program: Program, operands: Mapping[str, Any]) -> Any:
     return shape_reference
 
 
-def check_out(out: Any, shape_reference: Any) -> None:
+def check_out(out: object, shape_reference: Field) -> None:
     if not isinstance(out, Tensor):
         raise TypeError(f"out must be a tensor; got {describe_type(out)}")
     check_field("out", out)
@@ -191,6 +190,6 @@ def check_out(out: Any, shape_reference: Any) -> None:
         )
 
 
-def check_generator(generator: Any) -> None:
+def check_generator(generator: object) -> None:
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator; got {describe_type(generator)}")

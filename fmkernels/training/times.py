@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from fmkernels._torch_compat import is_functorch_active, sample_dirichlet
 from fmkernels.ops import validation
@@ -24,16 +25,16 @@ _OPTIONS_BY_DISTRIBUTION = {
 _MIN_TIME, _MAX_TIME = 2.0**-24, 1 - 2.0**-24
 
 
-def _sample_beta(n: int, concentration: Any, device: Any, generator: Any) -> Tensor:
+def _sample_beta(n: int, concentration: object, device: Device, generator: torch.Generator | None) -> Tensor:
     if not isinstance(concentration, (tuple, list)) or len(concentration) != 2:
         raise TypeError(f"concentration must be a pair of numbers; got {concentration!r}")
     a, b = [validate_number("concentration", value, 0, strict=True) for value in concentration]
     smallest = min(a, b)
-    boost = float(smallest < 1)
+    increment = float(smallest < 1)
     parameters = torch.empty(n, 2, dtype=torch.float32, device=device)
-    parameters[:, 0], parameters[:, 1] = a + boost, b + boost
+    parameters[:, 0], parameters[:, 1] = a + increment, b + increment
     proportions = sample_dirichlet(parameters, generator)  # Beta.sample takes no generator.
-    if not boost:
+    if not increment:
         return proportions[:, 0].contiguous()
     # Gamma(a) underflows for small a. It equals Gamma(a + 1) exp(-E/a) for an exponential E, so use logits.
     exponentials = -torch.rand(2, n, dtype=torch.float32, device=device, generator=generator).neg().log1p()
@@ -42,7 +43,7 @@ def _sample_beta(n: int, concentration: Any, device: Any, generator: Any) -> Ten
 
 
 def _sample_distribution(
-    n: int, distribution: str, options: dict[str, Any], device: Any, generator: Any
+    n: int, distribution: str, options: dict[str, object], device: Device, generator: torch.Generator | None
 ) -> Tensor:
     if distribution == "logit_normal":
         mean = validate_number("mean", options.get("mean", 0.0))
@@ -63,8 +64,8 @@ def _sample_distribution(
     return uniform
 
 
-def _validate_options(distribution: str, **options: Any) -> dict[str, Any]:
-    """The options that are not None, each of which must belong to `distribution`."""
+def _validate_options(distribution: str, **options: object) -> dict[str, object]:
+    """Returns the options that are not None, each of which must belong to `distribution`."""
     validation.check_option("distribution", distribution, _OPTIONS_BY_DISTRIBUTION)
     options = {name: value for name, value in options.items() if value is not None}
     for name in options:

@@ -1,10 +1,13 @@
 """A cached plan serves only the calls that it was built for."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fmkernels as fm
 
@@ -30,3 +33,17 @@ def test_lazy_noise_of_another_shape_is_rejected_after_a_cached_call(fast_backen
     fm.interpolate(fm.lazy_noise(data), data, t)
     with pytest.raises(ValueError, match="noise has shape"):
         fm.interpolate(fm.lazy_noise(data.T), data, t)
+
+
+def test_cached_plan_is_not_launched_under_selective_checkpointing(fast_backend):
+    """The modes of selective checkpointing are invisible to a tensor guard."""
+    x, seen_ops = torch.ones(2, 3, requires_grad=True), []
+
+    def record_op(context, op, *arguments, **keywords):
+        seen_ops.append(op)
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    fm.euler_step(x, x, 0.5)
+    context_fn = functools.partial(create_selective_checkpoint_contexts, record_op)
+    checkpoint(fm.euler_step, x, x, 0.5, use_reentrant=False, context_fn=context_fn)
+    assert torch.ops.fmkernels.fused.default in seen_ops
