@@ -83,6 +83,11 @@ OPERATIONS = {
         lambda x: (torch.lerp(x.noise, x.data, view_times(x)), x.data - x.noise)[0],
         1,
     ),
+    "shift_time": (
+        lambda x: fm.shift_time(x.t, 3.0, REVERSED),
+        lambda x: 3 * x.t / (1 + 2 * x.t),
+        1,
+    ),
     "convert": (
         lambda x: fm.convert(x.pred, x.data, x.t, source="velocity", to="data"),
         lambda x: x.data + (1 - view_times(x)) * x.pred,

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmkernels import formula
 from fmkernels.backends import reference
 from fmkernels.formula import Expr, less, sqrt
 
 
-def get_math_module(x: Tensor | float) -> ModuleType:
+def get_math_module(x: Tensor | Expr | float) -> ModuleType:
     """Returns the module with sin, exp, sqrt and the like for `x`."""
-    return torch if isinstance(x, Tensor) else math
+    return torch if isinstance(x, Tensor) else formula if isinstance(x, Expr) else math
 
 
 def divide(a: Any, b: Any) -> Any:

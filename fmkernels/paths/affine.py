@@ -7,6 +7,8 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, float64
 
+from fmkernels.formula import Program, field, formula, program, store
+from fmkernels.ops import run
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.results import Operand
 from fmkernels.ops.scalars import divide, get_math_module
@@ -108,6 +110,18 @@ class CosinePath(_VariancePreservingPath):
         sin = get_math_module(progress).sin
         alpha, beta = sin(progress * _HALF_PI), sin(one_minus_progress * _HALF_PI)
         return alpha, beta, beta * _HALF_PI, alpha * -_HALF_PI
+
+    def _compute_operand_schedule(self, t: Tensor | float) -> Schedule:
+        """Evaluates a batch of fp32 times in one launch, where torch ops would take seven."""
+        if type(self) is not CosinePath or not isinstance(t, Tensor) or t.dtype is float64 or not t.ndim:
+            return self.compute_schedule(t)
+        return Schedule(*run(_build_cosine_program(self.is_reversed), {"t": t}))
+
+
+@formula
+def _build_cosine_program(is_reversed: bool) -> Program:
+    t, path = field("t"), CosinePath().reversed() if is_reversed else CosinePath()
+    return program(*[store(value, t) for value in path.compute_schedule(t)], name="cosine_schedule")
 
 
 class PolynomialPath(ScheduledPath):

@@ -224,8 +224,12 @@ class ScheduledPath(Path):
         has_z_velocity = isinstance(d_gamma, Tensor) or bool(d_gamma != 0)
         return PathSpec("coefficients", False, False, z is not None, has_z_velocity, is_loss_only), operands
 
+    def _compute_operand_schedule(self, t: Tensor | float) -> Schedule:
+        """Returns the schedule for a program's operands. A subclass may compute it with a kernel."""
+        return self.compute_schedule(t)
+
     def _compute_coefficients(self, t: Tensor | float) -> dict[str, Coefficient]:
-        alpha, beta, d_alpha, d_beta = self.compute_schedule(t)
+        alpha, beta, d_alpha, d_beta = self._compute_operand_schedule(t)
         coefficients = {"alpha": alpha, "beta": beta, "d_alpha": d_alpha, "d_beta": d_beta}
         if self.needs_z:
             coefficients["gamma"], coefficients["d_gamma"] = self.compute_z_coefficients(t)

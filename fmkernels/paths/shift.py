@@ -3,10 +3,29 @@
 import torch
 from torch import Tensor
 
-from fmkernels.ops import validation
+from fmkernels.formula import Expr, Program, coefficient, field, formula, less, program, store
+from fmkernels.ops import run, validation
 from fmkernels.ops.operands import to_saveable
-from fmkernels.ops.scalars import get_math_module
+from fmkernels.ops.scalars import get_math_module, nan_where
 from fmkernels.paths.base import Coefficient, Path, check_path
+
+
+def _compute_shifted_time(t: Coefficient, shift: Coefficient, is_reversed: bool) -> Coefficient:
+    """Computes on numbers, tensors or expressions. It gives NaN for invalid values, without synchronizing."""
+    progress, noise_level = (1.0 - t, t) if is_reversed else (t, 1.0 - t)
+    scaled_level = noise_level * shift
+    shifted = (scaled_level if is_reversed else progress) / (progress + scaled_level)
+    if isinstance(shifted, Expr):
+        return shifted + nan_where(less(t, 0) + less(1, t) + (1 - less(0, shift)))
+    if isinstance(shifted, Tensor):
+        return torch.where((t >= 0) & (t <= 1) & (shift > 0), shifted, torch.nan)
+    return shifted
+
+
+@formula
+def _build_program(is_reversed: bool) -> Program:
+    t = field("t")
+    return program(store(_compute_shifted_time(t, coefficient("shift"), is_reversed), t), name="shift_time")
 
 
 def shift_time(t: Tensor | float, shift: Tensor | float, path: Path | None) -> Coefficient:
@@ -31,15 +50,14 @@ def shift_time(t: Tensor | float, shift: Tensor | float, path: Path | None) -> C
         raise ValueError("shift needs path=, which determines whether the noise is at t=0 or t=1")
     check_path(path)
     validation.check_time_type("t", t)
-    progress, noise_level = path.compute_progress(to_saveable(t))
     if not isinstance(shift, Tensor):
-        scaled_level = noise_level * validation.validate_number("shift", shift, 0, strict=True)
-    else:
-        if shift.ndim and isinstance(t, Tensor) and shift.shape != t.shape:
-            raise ValueError(f"shift must have shape [] or {list(t.shape)}; got {list(shift.shape)}")
-        scaled_level = noise_level * torch.where(shift > 0, shift, torch.nan)  # Raising would synchronize.
-    shifted = (scaled_level if path.is_reversed else progress) / (progress + scaled_level)
-    return torch.where((t >= 0) & (t <= 1), shifted, torch.nan) if isinstance(t, Tensor) else shifted
+        shift = validation.validate_number("shift", shift, 0, strict=True)
+    elif shift.ndim and isinstance(t, Tensor) and shift.shape != t.shape:
+        raise ValueError(f"shift must have shape [] or {list(t.shape)}; got {list(shift.shape)}")
+    if isinstance(t, Tensor) and t.ndim and torch.float64 not in (t.dtype, getattr(shift, "dtype", None)):
+        return run(_build_program(path.is_reversed), {"t": t, "shift": shift})[0]
+    time = to_saveable(t).to(torch.promote_types(t.dtype, torch.float32)) if isinstance(t, Tensor) else t
+    return _compute_shifted_time(time, shift, path.is_reversed)
 
 
 def flux_shift(tokens: Tensor | int) -> Coefficient:
