@@ -67,10 +67,10 @@ def _layer_norm(
     output, mean, inverse_std = torch.native_layer_norm(primal, normalized_shape, weight, bias, eps)
     # The CPU kernel infers the dtype of the statistics from that of the weight.
     ones = torch.ones_like(weight) if weight is not None and weight.itemsize > output.itemsize else None
+    primal, tangent = primal.to(output.dtype), tangent.to(output.dtype).contiguous()
     d_output = torch.ops.aten.native_layer_norm_backward.default(
-        tangent.to(output.dtype), primal.to(output.dtype), normalized_shape, mean, inverse_std, ones, None,
-        [True, False, False],
-    )[0]  # fmt: skip
+        tangent, primal, normalized_shape, mean, inverse_std, ones, None, [True, False, False]
+    )[0]
     return make_dual(output, d_output if weight is None else (d_output * weight).to(output.dtype))
 
 
