@@ -9,7 +9,7 @@ import torch
 from fmkernels.backends.cpu import library
 from fmkernels.backends.cpu.access import TileAccess
 from fmkernels.backends.cpu.lowering import lower_program, remove_identity_nodes
-from fmkernels.backends.cpu.tiling import LONG_ROW_LENGTH, make_tiling
+from fmkernels.backends.cpu.tiling import LONG_ROW_LENGTH, choose_unbuffered_tile_size, make_tiling
 from fmkernels.backends.layout import KernelSpec, OperandSpec, Strides, make_iteration_space, merge_axes
 
 _SLOT_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.bool: "boolean"}
@@ -26,11 +26,15 @@ _COMPONENT_TILE_SIZE = 2048
 class _KernelBuilder:
     """Builds the native objects for one spec. An argument index counts the inputs and then the results."""
 
-    def __init__(self, spec: KernelSpec, long_row_length: int) -> None:
+    def __init__(
+        self, spec: KernelSpec, long_row_length: int = LONG_ROW_LENGTH, max_tile_size: int = 0
+    ) -> None:
         self.spec, self.native = spec, library.load()
         self.program = remove_identity_nodes(spec.program)
         space = make_iteration_space(spec, set(self.program.loaded_inputs))
-        max_tile_size = _COMPONENT_TILE_SIZE if spec.has_components else self.native.MAX_TILE_SIZE
+        max_tile_size = max_tile_size or (
+            _COMPONENT_TILE_SIZE if spec.has_components else self.native.MAX_TILE_SIZE
+        )
         self.tiling = make_tiling(spec, space, max_tile_size, min(long_row_length, max_tile_size))
         self.access = TileAccess(spec, self.tiling, self.native.LINE_SIZE)
         self.input_modes = {
@@ -215,6 +219,18 @@ class _KernelBuilder:
         return parameters
 
 
+def _enlarge_tiles(builder: _KernelBuilder) -> _KernelBuilder:
+    """Returns a builder with fewer tiles for a linear combination, whose loop takes any tile shape."""
+    if not builder.is_linear_combination():
+        return builder
+    space = builder.tiling.space
+    if space.sizes[-1] <= _MAX_SHARED_TILE_ROW_LENGTH:
+        enlarged = _KernelBuilder(builder.spec, long_row_length=_MAX_SHARED_TILE_ROW_LENGTH + 1)
+    else:
+        enlarged = _KernelBuilder(builder.spec, max_tile_size=choose_unbuffered_tile_size(space))
+    return enlarged if enlarged.is_linear_combination() else builder
+
+
 def prepare(spec: KernelSpec) -> Callable[[list], int]:
     """Builds the kernel for `spec`.
 
@@ -222,10 +238,7 @@ def prepare(spec: KernelSpec) -> Callable[[list], int]:
         A function of the list of inputs followed by results. It returns 0, or 1 + the index of a time tensor
         with a value outside [0, 1], in which case it has written nothing.
     """
-    builder = _KernelBuilder(spec, LONG_ROW_LENGTH)
-    if builder.is_linear_combination():  # That loop reads a coefficient for each row at no cost.
-        with_several_rows = _KernelBuilder(spec, _MAX_SHARED_TILE_ROW_LENGTH + 1)
-        builder = with_several_rows if with_several_rows.is_linear_combination() else builder
+    builder = _enlarge_tiles(_KernelBuilder(spec))
     return builder.native.make_launcher(
         builder.make_config(),
         isa=library.instruction_set,

@@ -14,6 +14,7 @@ _MAX_CHUNK_SIZE = 128
 """The interpreter's chunk size with AVX-512. It is a multiple of that of each other instruction set."""
 
 _LINE_SIZE = 16
+_GRAIN_SIZE = 32768  # kGrainSize of csrc/elementwise/kernel.cpp.
 
 # If the batch is innermost, a block has this many samples where the batch size allows. Narrower blocks waste
 # memory bandwidth, and the column accumulators of wider ones overflow the L2 cache.
@@ -43,6 +44,16 @@ def _choose_tile_shape(space: IterationSpace, max_tile_size: int, long_row_lengt
     height_alignment = _MAX_CHUNK_SIZE // math.gcd(_MAX_CHUNK_SIZE, column_count)
     height = min(row_count, max_height // height_alignment * height_alignment or max_height)
     return [min(plane_count, max_height // height) if height == row_count else 1, height, column_count]
+
+
+def choose_unbuffered_tile_size(space: IterationSpace) -> int:
+    """Returns a tile size for long rows that need no staging buffer. Each thread gets as many tiles."""
+    row_count, row_length = math.prod(space.sizes[:-1]), space.sizes[-1]
+    tiles_per_row, thread_count = -(-row_length // _GRAIN_SIZE), torch.get_num_threads()
+    if row_count * row_length > _GRAIN_SIZE and row_count * tiles_per_row < 8 * thread_count:
+        multiple = thread_count // math.gcd(thread_count, row_count)
+        tiles_per_row = -(-tiles_per_row // multiple) * multiple
+    return -(-row_length // (tiles_per_row * _MAX_CHUNK_SIZE)) * _MAX_CHUNK_SIZE
 
 
 def _prefers_batch_innermost(spec: KernelSpec) -> bool:

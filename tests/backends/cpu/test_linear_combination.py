@@ -23,8 +23,8 @@ def compute_results(noise, data, t):
 
 
 @given(
-    batch_shape=st.sampled_from([(1,), (5,), (3, 7), (40,)]),
-    length=st.sampled_from([3, 8, 17, 50, 511, 512, 1031, 4097, 8195]),
+    batch_shape=st.sampled_from([(1,), (5,), (3, 7), (2,)]),
+    length=st.sampled_from([3, 8, 17, 50, 511, 512, 1031, 4097, 8195, 40_001]),
     time_rank=st.integers(0, 2),
 )
 def test_results_equal_the_interpreters(batch_shape, length, time_rank):
