@@ -42,6 +42,18 @@ def test_sample_reaches_narrow_data(path, prediction, options, tolerance):
     assert actual.item() == pytest.approx(0.01, abs=tolerance)
 
 
+@pytest.mark.parametrize("method", ["dpmpp_2m", "unipc"])
+@pytest.mark.parametrize("sigma_min", [1e-5, 1e-4, 1e-2])
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_last_step_to_a_small_sigma_min_does_not_overshoot(method, sigma_min, is_reversed):
+    """A second-order last step would give up to 1.94."""
+    path = fm.LinearPath(sigma_min=sigma_min)
+    path = path.reversed() if is_reversed else path
+    model = MixtureModel([[1.0]], 0.5, path, "velocity")
+    actual = fm.sample(model, torch.ones(1, 1), steps=8, method=method, path=path)
+    assert actual.item() == pytest.approx(1.5, abs=0.02)
+
+
 @pytest.mark.parametrize(("path", "prediction"), SINGULAR_ENDS, ids=str)
 @pytest.mark.parametrize("options", [{}, {"steps": 200}], ids=["dopri5", "rk4"])
 def test_log_likelihood_starts_at_narrow_data(path, prediction, options):

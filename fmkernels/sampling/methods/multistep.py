@@ -89,6 +89,17 @@ def compute_step_weights(
     return decay, {index: a_next - a * decay - sum(node_weights), **dict(zip(nodes, node_weights))}
 
 
+def _select_order(scales: Sequence[tuple[Scalar, Scalar]], index: int) -> int:
+    """Returns 1 for the first step, and for a last step over twice as long in lambda as the previous one.
+
+    A line through two predictions would overshoot in that step, such as the one to a small `sigma_min`.
+    """
+    if index == 0 or index + 2 < len(scales):
+        return min(2, index + 1)
+    previous, start, end = [_compute_log_ratio(*scale) for scale in scales[-3:]]
+    return 1 if abs(end - start) > 2 * abs(start - previous) else 2
+
+
 def generate_exponential_stages(
     times: Sequence[float], scales: Sequence[tuple[Scalar, Scalar]], *, is_corrected: bool
 ) -> Iterator[Stage]:
@@ -100,7 +111,7 @@ def generate_exponential_stages(
     """
     start_terms: dict[str, Scalar] = {"x": 1}
     for index, t in enumerate(times[:-1]):
-        order, sources = min(2, index + 1), {index: "slope", index - 1: "_m0"}
+        order, sources = _select_order(scales, index), {index: "slope", index - 1: "_m0"}
         decay, weights = compute_step_weights(scales, index, order)
         rows: dict[str, dict[str, Scalar]] = {"_m0": {"m0": 1, "x": 1}} if index - 1 in weights else {}
         rows["_start"], start_terms = start_terms, {"x": 1}
