@@ -110,5 +110,7 @@ class SO3(Manifold):
         return (*self.get_batch_shape("x", shape), 3)
 
     def _draw_random(self, shape: Sequence[int], like: Tensor, generator: torch.Generator | None) -> Tensor:
-        quaternion_shape = (*self.get_batch_shape("x", shape), 4)
-        return torch.randn(quaternion_shape, generator=generator, dtype=like.dtype, device=like.device)
+        # The components are drawn first, so that a seed gives the same rotations in every release.
+        draw_shape = (4, *self.get_batch_shape("x", shape))
+        components = torch.randn(draw_shape, generator=generator, dtype=like.dtype, device=like.device)
+        return components.movedim(0, -1).contiguous()

@@ -75,6 +75,12 @@ def test_torus_never_returns_the_period(dtype, period):
         assert points.dtype == dtype and 0 <= points.min().item() <= points.max().item() < period
 
 
+def test_seed_gives_the_rotations_of_release_0_2():
+    rotations = SO3.sample_uniform((2, 4), generator=torch.Generator().manual_seed(0))
+    expected = [[0.5298, -0.7491, -0.3729, 0.1387], [-0.1675, 0.3245, -0.7985, 0.4785]]
+    assert_close(rotations, torch.tensor(expected), rtol=0, atol=1e-4)
+
+
 def test_uniform_distributions():
     generator, count = torch.Generator().manual_seed(0), 20_000
     heights = SPHERE.sample_uniform((count, 3), generator=generator)[:, 2]
