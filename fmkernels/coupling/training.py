@@ -1,13 +1,13 @@
 """The pairing step of `compute_loss`, which `FlowMatching` and `MeanFlow` share."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from fmkernels.coupling.batch import Manifolds
 from fmkernels.coupling.conditions import Conditions
 from fmkernels.coupling.exact import ot_permutation
+from fmkernels.model.conditioning import find_per_sample_values
 from fmkernels.model.structure import State, Structure
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.validation import check_option
@@ -32,7 +32,7 @@ def apply_coupling(
 
     Raises:
         ValueError: If `groups` or `conditions` would be ignored, or if both are None although `model_kwargs`
-            holds a tensor with a row for each sample.
+            holds a value for each sample.
     """
     is_declared = groups is not None or conditions is not None
     if coupling == "independent":
@@ -42,28 +42,14 @@ def apply_coupling(
     structure = Structure(data, "data")
     if not is_declared:
         batch_size = structure.flatten("data", data)[0].shape[0]
-        for name, tensor in _iterate_tensors("model_kwargs", model_kwargs):
-            if tensor.ndim and tensor.shape[0] == batch_size:
-                raise ValueError(
-                    f"{name} has a row for each sample, so the model looks conditional. Pairing would make "
-                    "the noise depend on that condition, and samples would be biased. Pass class labels as "
-                    "groups=, or any other condition as conditions=. If the tensor is not a condition, pass "
-                    "conditions=()."
-                )
+        for name in find_per_sample_values("model_kwargs", model_kwargs, batch_size):
+            raise ValueError(
+                f"{name} has a row for each sample, so the model looks conditional. Pairing would make the "
+                "noise depend on that condition, and samples would be biased. Pass class labels as groups=, "
+                "or any other condition as conditions=. If it is not a condition, pass conditions=()."
+            )
     leaves = [x.tensor() if isinstance(x, LazyNoise) else x for x in structure.flatten("noise", noise)]
     index = ot_permutation(
         structure.pack(leaves), data, groups=groups, conditions=conditions, manifold=manifold, mask=mask
     )
     return structure.pack([leaf.index_select(0, index) for leaf in leaves])
-
-
-def _iterate_tensors(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
-    """Yields the tensors inside nested dicts, tuples, lists and dataclasses, with their names."""
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, (Mapping, tuple, list)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _iterate_tensors(f"{name}[{key!r}]", item)
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from _iterate_tensors(f"{name}.{field.name}", getattr(value, field.name, None))

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeGuard
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fmkernels._torch_compat import pytree
 from fmkernels.model import Model, ModelCall
 from fmkernels.model.call import Kwargs
+from fmkernels.model.conditioning import find_per_sample_values
 from fmkernels.ops import validation
 
 
@@ -41,10 +42,8 @@ def check_sliceable(kwargs: Kwargs, batch_size: int) -> None:
             description = "a sparse or nested tensor"
         elif isinstance(leaf, list):
             description = f"a list of {batch_size} entries"
-        elif batch_size > 1 and not isinstance(leaf, (nn.Module, type)):
-            if not _contains_per_sample_tensor(dict(getattr(leaf, "__dict__", {})), batch_size):
-                continue
-            description = f"a {type(leaf).__name__} that holds a tensor with {batch_size} rows"
+        elif batch_size > 1 and any(find_per_sample_values(name, leaf, batch_size)):
+            description = f"a {type(leaf).__name__} that holds {batch_size} rows"
         else:
             continue
         raise ValueError(
@@ -147,11 +146,18 @@ class Batch:
         except (torch.OutOfMemoryError, NotImplementedError):
             raise
         except (RuntimeError, ValueError, IndexError) as error:
-            if self.unsliced is None or not (arguments := self.unsliced._describe_unsliced_tensors()):
+            if self.unsliced is None or len(self.unsliced.x_t) == len(x_t):
+                raise
+            failure = f"the model failed on {len(x_t)} of {len(self.unsliced.x_t)} samples"
+            if not (arguments := self.unsliced._describe_unsliced_tensors()):
+                error.add_note(
+                    f"In MeanFlow, {failure}. Only the tensors in model_kwargs are sliced with the batch, so "
+                    "pass each per-sample tensor there, and not in a closure, an attribute or shared_kwargs."
+                )
                 raise
             raise ValueError(
-                f"the model failed on {len(x_t)} of {len(self.unsliced.x_t)} samples, and these tensors were "
-                f"not sliced, since their first dimension is not the batch: {arguments}. The error: {error}"
+                f"{failure}, and these tensors were not sliced, since their first dimension is not the "
+                f"batch: {arguments}. The error: {error}"
             ) from error
         return prediction, tuple(output[1:]) if isinstance(output, (tuple, list)) else ()
 

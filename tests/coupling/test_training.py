@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -80,12 +81,17 @@ def test_an_undeclared_condition_raises():
         ({"y": labels}, r"model_kwargs\['y'\]"),
         ({"extras": {"text": [None, data]}}, r"\['extras'\]\['text'\]\[1\]"),
         ({"observation": Observation(data)}, r"\['observation'\]\.state"),
+        ({"cache": SimpleNamespace(layers=[SimpleNamespace(keys=data)])}, r"\.layers\[0\]\.keys"),
+        ({"y": labels.numpy()}, r"\['y'\]"),
+        ({"prompts": ["a cat"] * 8}, r"\['prompts'\]"),
     ]:
         with pytest.raises(ValueError, match=name + r" has a row for each sample.*conditions=\(\)"):
             flow.compute_loss(predict, data, model_kwargs=model_kwargs)
         for options in ({"groups": labels}, {"conditions": data}, {"conditions": ()}):
             assert flow.compute_loss(predict, data, model_kwargs=model_kwargs, **options).isfinite()
     shared = {"scale": torch.ones(()), "positions": torch.arange(5), "text": torch.ones(1, 8), "flag": True}
+    shared |= {"encoder": torch.nn.Linear(8, 8), "config": SimpleNamespace(sizes=[1] * 8)}
+    shared["config"].parent = shared["config"]
     assert flow.compute_loss(predict, data, model_kwargs=shared).isfinite()
 
 

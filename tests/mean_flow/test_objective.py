@@ -175,6 +175,12 @@ def test_conditions_are_sliced_with_their_samples():
     assert call.kwargs["size"] == (8, 8)
 
 
+def test_error_for_a_condition_in_a_closure_names_model_kwargs():
+    labels = torch.arange(8.0)
+    with pytest.raises(RuntimeError, match=r"failed on 2 of 8 samples\. Only the tensors in model_kwargs"):
+        fm.MeanFlow().compute_loss(lambda x, r, t: x * labels, torch.randn(8))
+
+
 def test_null_embedding_is_broadcast_and_trained():
     null_embedding = torch.ones(1, 2, requires_grad=True)
     loss = fm.MeanFlow(guidance=2.0, drop_probability=1.0).compute_loss(
@@ -239,6 +245,7 @@ INVALID_CONDITIONS = {
     r"\['z'\] is a sparse": lambda y: {"model_kwargs": {"y": y, "z": y.to_sparse()}},
     r"\['z'\] is a list of 8": lambda y: {"model_kwargs": {"y": y, "z": y.tolist()}},
     r"\['z'\] is a SimpleNamespace": lambda y: {"model_kwargs": {"y": y, "z": SimpleNamespace(y=y)}},
+    r"\['z'\] is a ndarray": lambda y: {"model_kwargs": {"y": y, "z": y.numpy()}},
     r"\['z'\] of shape \[3, 8\]": lambda y: {"model_kwargs": {"y": y, "z": y.expand(3, 8)}},
     "shared_kwargs has 'z'": lambda y: {"model_kwargs": {"y": y}, "shared_kwargs": ["z"]},
 }
