@@ -52,6 +52,9 @@ assert_async = torch._assert_async
 # torch has no public module that traverses nested containers.
 pytree = _pytree
 
+# This computes P * (T - sum(P * T)) from (T, P, dim, dtype) in one pass, where public ops take three.
+apply_softmax_jacobian = torch._softmax_backward_data
+
 # Beta.sample and Gamma.sample take no generator.
 sample_dirichlet = torch._sample_dirichlet
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fmkernels._torch_compat import apply_softmax_jacobian
+
 # The number of scores in a chunk. On a CPU a chunk should stay in the cache; elsewhere launches cost more.
 _CPU_CHUNK_SIZE, _ACCELERATOR_CHUNK_SIZE = 2**19, 2**25
 
@@ -100,14 +102,16 @@ def _compute_chunk(
     query = query * scale
     weights = compute_weights(query, key, mask, is_causal, index[2].start)
     d_score_terms = [] if d_mask is None else [d_mask]
-    if d_query is not None:
+    if d_query is not None and d_key is not None:  # One product saves a pass over the scores.
+        d_score_terms.append(torch.cat([d_query * scale, query], -1) @ torch.cat([key, d_key], -1).mT)
+    elif d_query is not None:
         d_score_terms.append((d_query * scale) @ key.mT)
-    if d_key is not None:
+    elif d_key is not None:
         d_score_terms.append(query @ d_key.mT)
     terms = [] if d_value is None else [weights @ d_value]
     if d_score_terms:
-        weighted = weights * sum(d_score_terms[1:], d_score_terms[0])
-        terms.append(weighted.addcmul(weights, weighted.sum(-1, keepdim=True), value=-1) @ value)
+        d_scores = sum(d_score_terms[1:], d_score_terms[0]).to(weights.dtype).expand_as(weights)
+        terms.append(apply_softmax_jacobian(d_scores, weights, -1, weights.dtype) @ value)
     return sum(terms[1:], terms[0])
 
 
