@@ -165,12 +165,30 @@ def test_batch_dependent_model_is_rejected(name, batch_size, function):
         function(BATCH_DEPENDENT_MODELS[name], torch.randn(batch_size, 3))
 
 
-@given(st.integers(2, 32), st.randoms())
-def test_any_dependent_pair_in_a_small_batch_is_detected(batch_size, random):
-    mixing = torch.eye(batch_size)
-    mixing[tuple(random.sample(range(batch_size), 2))] = 0.01
+@given(st.integers(2, 32), st.randoms(), st.sampled_from([torch.float32, torch.bfloat16]))
+def test_any_dependent_pair_in_a_small_batch_is_detected(batch_size, random, dtype):
+    mixing = torch.eye(batch_size, dtype=dtype)
+    mixing[tuple(random.sample(range(batch_size), 2))] = 1e-4
     with pytest.raises(ValueError, match="depends on other samples"):
-        fm.divergence(lambda x, t: mixing @ x, torch.randn(batch_size, 2), 0.5)
+        fm.divergence(lambda x, t: mixing @ x, torch.randn(batch_size, 2, dtype=dtype), 0.5)
+
+
+@pytest.mark.parametrize(("gradient_noise", "expected_pass_count"), [(0.0, 2), (1e-6, 12)])
+def test_independence_check_takes_two_passes_if_backward_is_deterministic(
+    gradient_noise, expected_pass_count
+):
+    gradients = []
+
+    def perturb_gradient(gradient):
+        gradients.append(gradient)
+        return gradient * (1 + gradient_noise * torch.randn_like(gradient))
+
+    def model(x, t):
+        x.register_hook(perturb_gradient)
+        return 3 * x
+
+    assert_close(fm.divergence(model, torch.randn(24, 1), 0.5), torch.full((24,), 3.0))
+    assert len(gradients) == 1 + expected_pass_count
 
 
 def test_hutchinson_estimator_is_unbiased_for_a_batch_dependent_model():

@@ -18,6 +18,7 @@ MAX_DEFAULT_EXACT_SIZE = 64
 
 _MAX_EXHAUSTIVE_BATCH_SIZE = 32
 _DEPENDENCE_THRESHOLD = 1e-6
+_EXACT_FACTORS = [(-1) ** index * 2.0 ** (index // 2) for index in range(_MAX_EXHAUSTIVE_BATCH_SIZE)]
 
 
 def check_points(x: Tensor) -> None:
@@ -64,19 +65,36 @@ def _compute_vjp(output: Tensor, x: Tensor, cotangent: Tensor, create_graph: boo
     )[0]
 
 
+def _is_vjp_scaled_per_sample(output: Tensor, x: Tensor, cotangent: Tensor, permutation: Tensor) -> bool:
+    """Whether giving each sample's cotangent its own factor gives exactly that factor to its gradient.
+
+    The factors are signed powers of two, which round nothing. So True shows that the samples are independent.
+    False may also come from a nondeterministic backward pass, from underflow, or from NaN.
+    """
+    factors = output.new_tensor(_EXACT_FACTORS)[permutation]
+    expected = _compute_vjp(output, x, cotangent) * factors
+    return torch.equal(_compute_vjp(output, x, cotangent * factors), expected)
+
+
 def _check_independent_samples(output: Tensor, x: Tensor) -> None:
     """Raises if backpropagating from a subset of the batch gives a gradient to a sample outside it.
 
     Each bit of a pseudorandom permutation of the batch splits it in two. All bits together separate every
-    pair of samples. In a large batch one bit is used, which separates about half of all pairs.
+    pair of samples. In a large batch one bit is used, which separates about half of all pairs. Each bit takes
+    two backward passes, so a test of two passes in all comes first, unless 16-bit rounding could hide a leak.
     """
     batch_size = len(x)
     if batch_size < 2 or not x.numel() or not can_read_values(x, allow_synchronization=True):
         return
     options: dict = {"generator": torch.Generator(x.device).manual_seed(0), "device": x.device}
     permutation = torch.randperm(batch_size, **options).view(-1, *[1] * (x.ndim - 1))
-    cotangent = torch.rand(x.shape, dtype=output.dtype, **options)
+    # A random cotangent of rank 1 is orthogonal to no block of the Jacobian, and takes few random numbers.
+    rows, columns = (torch.rand(shape, **options) for shape in (permutation.shape, x.shape[1:]))
+    cotangent = ((rows + 1) * columns).to(output.dtype)
     bit_count = (batch_size - 1).bit_length() if batch_size <= _MAX_EXHAUSTIVE_BATCH_SIZE else 1
+    is_16_bit = min(x.itemsize, output.itemsize) < 4 or torch.is_autocast_enabled(x.device.type)
+    if bit_count > 1 and not is_16_bit and _is_vjp_scaled_per_sample(output, x, cotangent, permutation):
+        return
     for bit in range(bit_count):
         is_bit_set = (permutation & (1 << bit)).bool()
         for is_outside in (is_bit_set, ~is_bit_set):
