@@ -243,6 +243,48 @@ class FlowMatchEulerDiscreteScheduler(_FlowSchedulerMixin, diffusers.FlowMatchEu
         )
 
 
+def _list_register_names(step_count: int, history_length: int) -> tuple[str, ...]:
+    """Names the predictions by their age in steps. The names are a ring, so a new one replaces the oldest."""
+    return tuple(
+        [f"model_outputs_{(step_count - age) % history_length}" for age in range(history_length + 1)]
+    )
+
+
+def _build_unipc_stage(
+    sigmas: tuple[float, ...],
+    index: int,
+    corrector_order: int,
+    predictor_order: int,
+    register_names: tuple[str, ...],
+    solver_type: str,
+    prediction_type: str,
+) -> Stage:
+    """Returns the stage that corrects the last step, unless `corrector_order` is 0, and takes the next."""
+    if not 0 <= min(sigmas) <= max(sigmas) <= 1:
+        raise ValueError(f"flow sigmas must lie in [0, 1]; got {min(sigmas):g} to {max(sigmas):g}")
+    scales = [(1 - sigma, sigma) for sigma in sigmas]
+
+    def build_terms(start_name: str, step_index: int, order: int) -> dict[str, Scalar]:
+        decay, weights = compute_step_weights(
+            scales, step_index, order, is_corrector=step_index < index, linear_in_h=solver_type == "bh1"
+        )
+        names = ["slope" if i == index else register_names[index - i] for i in weights]
+        return {start_name: decay, **dict(zip(names, weights.values()))}
+
+    rows = {
+        "_start": build_terms("last_sample", index - 1, corrector_order) if corrector_order else {"x": 1},
+        "last_sample": {"_start": 1},
+        register_names[0]: {"slope": 1},
+        "x": build_terms("_start", index, predictor_order),
+    }
+    conversion = _FLOWS[prediction_type].get_conversion_weights(sigmas[index], "data")
+    return Stage.of(math.nan, "x", rows).with_conversion(conversion)
+
+
+# The key holds the values that a pipeline may edit between steps, so an edit selects another stage.
+_build_cached_unipc_stage = functools.lru_cache(maxsize=256)(_build_unipc_stage)
+
+
 def _expose_history(name: str) -> property:
     """Returns a property for the attribute `name`. Using it stops `step` from overwriting earlier results."""
 
@@ -301,38 +343,18 @@ class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepSched
         if sigmas is not None and not isinstance(sigmas, np.ndarray):
             sigmas = np.array([float(sigma) for sigma in sigmas])
         super().set_timesteps(num_inference_steps, device, sigmas, mu)
-        self._is_history_shared = False
+        self._is_history_shared, self._step_count = False, 0
 
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         return _add_noise(self, original_samples, noise, timesteps)
 
-    def _get_register_name(self, age: int) -> str:
-        """Names the prediction of `age` steps ago. The names are a ring, so a new one replaces the oldest."""
-        return f"model_outputs_{(self._step_count - age) % len(self._model_outputs)}"
-
-    def _build_stage(self, index: int, order: int) -> Stage:
-        """Returns the stage that corrects the previous step, and then takes a step of order `order`."""
-        config, sigmas = self.config, self.sigmas.tolist()
-        if not 0 <= min(sigmas) <= max(sigmas) <= 1:
-            raise ValueError(f"flow sigmas must lie in [0, 1]; got {min(sigmas):g} to {max(sigmas):g}")
-        scales, linear_in_h = [(1 - sigma, sigma) for sigma in sigmas], config.solver_type == "bh1"
-
-        def build_terms(start_name: str, step_index: int, step_order: int) -> dict[str, Scalar]:
-            decay, weights = compute_step_weights(
-                scales, step_index, step_order, is_corrector=step_index < index, linear_in_h=linear_in_h
-            )
-            names = ["slope" if i == index else self._get_register_name(index - i) for i in weights]
-            return {start_name: decay, **dict(zip(names, weights.values()))}
-
+    def _get_stage(self, index: int, order: int, register_names: tuple[str, ...]) -> Stage:
+        config = self.config
         is_corrected = index > 0 and index - 1 not in self.disable_corrector and self._last_sample is not None
-        rows = {
-            "_start": build_terms("last_sample", index - 1, self.this_order) if is_corrected else {"x": 1},
-            "last_sample": {"_start": 1},
-            self._get_register_name(0): {"slope": 1},
-            "x": build_terms("_start", index, order),
-        }
-        conversion = _FLOWS[config.prediction_type].get_conversion_weights(sigmas[index], "data")
-        return Stage.of(math.nan, "x", rows).with_conversion(conversion)
+        build = _build_unipc_stage if torch.compiler.is_compiling() else _build_cached_unipc_stage
+        orders = self.this_order if is_corrected else 0, order
+        sigmas = tuple(self.sigmas.tolist())
+        return build(sigmas, index, *orders, register_names, config["solver_type"], config["prediction_type"])
 
     def step(
         self, model_output: Tensor, timestep: Timestep, sample: Tensor, return_dict: bool = True
@@ -346,8 +368,12 @@ class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepSched
         remaining_count = sigma_count - 1 - index if self.config.lower_order_final else max_order
         order = min(max_order, self.lower_order_nums + 1, remaining_count)
 
-        stage, state = self._build_stage(index, order), _continue_state(self._state, sample, sample.dtype)
-        history = {self._get_register_name(age): x for age, x in enumerate(reversed(self._model_outputs), 1)}
+        names = _list_register_names(self._step_count, len(self._model_outputs))
+        stage, state = (
+            self._get_stage(index, order, names),
+            _continue_state(self._state, sample, sample.dtype),
+        )
+        history = dict(zip(names[1:], reversed(self._model_outputs)))
         history["last_sample"] = self._last_sample
         state.registers.update(cast("dict[str, Tensor]", history))  # A stage that reads a None raises.
         for name in history if self._is_history_shared else ():
@@ -355,7 +381,7 @@ class UniPCMultistepScheduler(_FlowSchedulerMixin, diffusers.UniPCMultistepSched
         state.apply(stage, {"model_output": model_output})
 
         self._last_sample = state.registers["last_sample"]
-        self._model_outputs[:] = *self._model_outputs[1:], state.registers[self._get_register_name(0)]
+        self._model_outputs[:] = *self._model_outputs[1:], state.registers[names[0]]
         self._step_count += 1
         self.timestep_list[:] = *self.timestep_list[1:], timestep
         self.this_order, self.lower_order_nums = order, min(self.lower_order_nums + 1, max_order)
