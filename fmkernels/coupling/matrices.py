@@ -9,7 +9,7 @@ from torch import Tensor
 from fmkernels.coupling.validation import check_finite, check_point_count
 
 type AssignmentSolver = Callable[[Tensor], Tensor]
-"""Maps float32 or float64 costs [batch, n, n] on the CPU to the column of each row [batch, n]."""
+"""Maps float32 or float64 costs [..., n, n] on the CPU to the column of each row [..., n]."""
 
 # A float64 solver is exact on integers of this many bits: its rounding error over all rows stays below 1.
 _EXACT_BITS = 32
@@ -18,7 +18,8 @@ _EXACT_BITS = 32
 def assign_with_scipy(cost: Tensor) -> Tensor:
     """This is the `AssignmentSolver` of the reference backend, and of installs without the native library."""
     check_finite("cost", cost)
-    columns = np.array([_solve_with_outliers(matrix) for matrix in cost.double().numpy()], dtype=np.int64)
+    matrices = cost.double().reshape(cost.shape[:-2].numel(), *cost.shape[-2:]).numpy()
+    columns = np.array([_solve_with_outliers(matrix) for matrix in matrices], dtype=np.int64)
     return torch.from_numpy(columns).reshape(cost.shape[:-1])
 
 
@@ -42,6 +43,8 @@ def _solve_with_outliers(cost: np.ndarray) -> np.ndarray:
 def solve_assignments(solve: AssignmentSolver, cost: Tensor) -> Tensor:
     """Computes `assign` for a validated argument."""
     check_point_count("cost", cost.shape[-1])
+    if cost.is_cpu and cost.dtype in (torch.float32, torch.float64):
+        return solve(cost.detach() if cost.requires_grad else cost)
     matrices = cost.detach().reshape(cost.shape[:-2].numel(), *cost.shape[-2:]).cpu()
     if cost.is_floating_point():
         columns = solve(matrices if cost.dtype == torch.float64 else matrices.float())

@@ -47,27 +47,34 @@ def _run_stage(
     kernel, potential = problem.make_kernel(potential - potential.median(), reg)
     log_row_mass = math.log(problem.shape[1] / problem.shape[0])
     row_scaling, column_scaling = potential.new_zeros(problem.shape[0]), torch.zeros_like(potential)
-    iteration_count, momentum, previous_error = 1, 0.0, math.inf
+    exact_scaling = column_scaling  # This scaling makes each column sum to 1, as the kernel's do.
+    iteration_count, momentum, previous_error, interval = 1, 0.0, math.inf, problem.check_interval
     while True:
-        exact_scaling = -kernel.multiply_transposed(row_scaling)
-        error = float((kernel.multiply(exact_scaling) + row_scaling - log_row_mass).expm1().abs().max())
+        log_row_sums = kernel.multiply(exact_scaling)
+        error = float((log_row_sums + row_scaling - log_row_mass).expm1().abs().max())
         is_done = error <= tolerance / 2 or iteration_count >= max_iterations
         if is_done or float(column_scaling.abs().max()) > _MAX_LOG_SCALING:
             return SinkhornSolution(potential + reg * exact_scaling, 2 * error, iteration_count)
-        momentum = _estimate_momentum(momentum, (error / previous_error) ** (1 / problem.check_interval))
-        previous_error = error
-        for _ in range(min(problem.check_interval, max_iterations - iteration_count)):
-            row_scaling = _overrelax(row_scaling, log_row_mass - kernel.multiply(column_scaling), momentum)
-            column_scaling = _overrelax(
-                column_scaling, kernel.multiply_transposed(row_scaling).neg_(), momentum
-            )
-            iteration_count += 1
+        rate = (error / previous_error) ** (1 / interval)
+        momentum, previous_error = _estimate_momentum(momentum, rate), error
+        interval = min(problem.check_interval, max_iterations - iteration_count)
+        if 0 < rate < 1:  # The next check comes sooner if this rate reaches the tolerance sooner.
+            interval = min(interval, math.ceil(math.log(tolerance / 2 / error, rate)))
+        for index in range(interval):
+            if index or column_scaling is not exact_scaling:
+                log_row_sums = kernel.multiply(column_scaling)
+            row_scaling = _overrelax(row_scaling, log_row_mass - log_row_sums, momentum)
+            exact_scaling = kernel.multiply_transposed(row_scaling).neg_()
+            column_scaling = _overrelax(column_scaling, exact_scaling, momentum)
+        iteration_count += interval
 
 
 def _overrelax(previous: Tensor, updated: Tensor, momentum: float) -> Tensor:
     """Extrapolates past `updated`. Damping positive steps by log1p keeps the dual objective monotonic."""
+    if not momentum:
+        return updated
     step = updated - previous
-    return updated.add_(torch.minimum(step, step.abs().log1p_()), alpha=momentum)
+    return updated.add(torch.minimum(step, step.abs().log1p_()), alpha=momentum)
 
 
 def _estimate_momentum(momentum: float, rate: float) -> float:

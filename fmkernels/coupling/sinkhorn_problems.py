@@ -63,17 +63,16 @@ class DenseProblem:
         plan = torch.sub(column_potential, self.cost, out=self.buffer)
         # Each row and each column then has an entry of 1, so no sum underflows.
         column_maximum = plan.sub_(plan.amax(1, keepdim=True)).amax(0)
-        plan.sub_(column_maximum).div_(reg)
-        (plan if min_exponent is None else plan.clamp_(min=min_exponent)).exp_()
+        plan.sub_(column_maximum).div_(reg * math.log(2))
+        (plan if min_exponent is None else plan.clamp_(min=min_exponent)).exp2_()
         row_scaling = (self.shape[1] / self.shape[0]) / plan.mv((column_maximum / reg).exp_())
         column_sums = plan.T.mv(row_scaling)
         plan.mul_(row_scaling[:, None]).div_(column_sums)
         return plan, column_potential - column_maximum - reg * column_sums.log()
 
     def make_kernel(self, column_potential: Tensor, reg: float) -> tuple[GibbsKernel, Tensor]:
-        matrix, column_potential = self.compute_plan(
-            column_potential, reg, -300
-        )  # Subnormal numbers are slow.
+        # Subnormal numbers are slow, so the smallest entry is 2^-430.
+        matrix, column_potential = self.compute_plan(column_potential, reg, -430)
         transposed = matrix.T
         kernel = GibbsKernel(lambda v: matrix.mv(v.exp()).log_(), lambda u: transposed.mv(u.exp()).log_())
         return kernel, column_potential

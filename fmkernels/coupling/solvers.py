@@ -51,17 +51,17 @@ def solve_blocks(batch: PairingBatch, offsets: list[int]) -> Tensor:
             eligible_count = conditions.count_eligible_pairs(end - start, batch.eligible_fraction)
             index = native_solver.pair_factors(native_factors, features, range(start, end), eligible_count)
         if index is None:
-            index = select_assignment_solver()(_compute_block_costs(batch, slice(start, end))[None])[0]
+            index = select_assignment_solver()(_compute_block_costs(batch, slice(start, end)))
         indices.append(index + start if start else index)
     return indices[0] if len(indices) == 1 else torch.cat(indices)
 
 
 def _should_pass_points(batch: PairingBatch) -> bool:
     """Whether the native solver computes the costs itself. A GPU is faster for wide Euclidean points."""
-    geometries = [_NATIVE_GEOMETRIES.get(type(factor.manifold)) for factor in batch.factors]
+    geometries = {_NATIVE_GEOMETRIES.get(type(factor.manifold)) for factor in batch.factors}
     if None in geometries or not backends.should_use_native_library():
         return False
-    if batch.first_data.is_cpu or batch.first_data.is_mps or set(geometries) != {"euclidean"}:
+    if batch.first_data.is_cpu or batch.first_data.is_mps or geometries != {"euclidean"}:
         return True
     tensors = [*(factor.data for factor in batch.factors), *batch.conditions]
     return sum(tensor.shape[1:].numel() for tensor in tensors) <= _MAX_HOST_COPY_DIMENSION
@@ -90,6 +90,8 @@ def join_factors(batch: PairingBatch) -> tuple[Tensor, Tensor]:
 
 def _copy_to_host(noise: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
     dtype = torch.float64 if torch.float64 in (noise.dtype, data.dtype) else torch.float32
+    if data.is_cpu and noise.dtype is data.dtype is dtype:
+        return noise, data
     return noise.to("cpu", dtype), data.to("cpu", dtype)
 
 

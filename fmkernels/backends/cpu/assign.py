@@ -1,5 +1,6 @@
 """The native assignment solver, on float32 or float64 CPU tensors."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -20,10 +21,11 @@ class NativeFactor(NamedTuple):
 
 
 def assign(cost: torch.Tensor) -> torch.Tensor:
-    """Returns the column of each row, for costs [batch, n, n]."""
+    """Returns the column of each row, for costs [..., n, n]."""
     cost = cost.contiguous()
-    batch_size, row_count, _ = cost.shape
-    columns = torch.empty(batch_size, row_count, dtype=torch.int64, device="cpu")
+    *batch_shape, row_count, _ = cost.shape
+    batch_size = math.prod(batch_shape)
+    columns = torch.empty(*batch_shape, row_count, dtype=torch.int64, device="cpu")
     is_double = cost.dtype == torch.float64
     library.load().assign(
         library.instruction_set, cost.data_ptr(), is_double, batch_size, row_count, columns.data_ptr()
