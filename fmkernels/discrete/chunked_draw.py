@@ -41,7 +41,7 @@ def apply_guidance(logits: Tensor, uncond: Tensor, guidance: Tensor | float) -> 
     return torch.where(scale >= 1, logits + (scale - 1) * offset, limit).where(is_excluded, guided)
 
 
-def _invert_cdf(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+def invert_cdf(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the first column of each row whose float64 CDF exceeds its quantile, and the CDF."""
     cdf = weights.to(quantiles.device).cumsum(-1, dtype=torch.float64)
     columns = torch.searchsorted(cdf, quantiles * cdf[:, -1:], right=True)
@@ -54,7 +54,7 @@ def _draw_columns(weights: Tensor, quantiles: Tensor) -> Tensor:
     if column_count > 4 * _BLOCK_COLUMNS:
         body, tail = weights.tensor_split([column_count - column_count % _BLOCK_COLUMNS], 1)
         masses = torch.cat([body.unflatten(1, (-1, _BLOCK_COLUMNS)).sum(2), tail.sum(1, keepdim=True)], 1)
-        block, cdf = _invert_cdf(masses, quantiles)
+        block, cdf = invert_cdf(masses, quantiles)
         low, high = F.pad(cdf, (1, 0)).gather(1, block), cdf.gather(1, block)
         quantiles = ((quantiles * cdf[:, -1:] - low) / (high - low)).clamp_(max=1 - 2**-53)
         columns = block.to(weights.device) * _BLOCK_COLUMNS + torch.arange(
@@ -62,7 +62,7 @@ def _draw_columns(weights: Tensor, quantiles: Tensor) -> Tensor:
         )
         block_weights = weights.gather(1, columns.clamp(max=column_count - 1)) * (columns < column_count)
         return (columns[:, :1] + _draw_columns(block_weights, quantiles)).clamp_(max=column_count - 1)
-    return _invert_cdf(weights, quantiles)[0].to(weights.device)
+    return invert_cdf(weights, quantiles)[0].to(weights.device)
 
 
 def _compute_weights(exponents: Tensor, options: DrawOptions, like_quantiles: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ def _compute_weights(exponents: Tensor, options: DrawOptions, like_quantiles: Te
     if options.top_p < 1:
         # NumPy sorts values with SIMD instructions, many times as fast as torch on a CPU.
         ascending = torch.from_numpy(np.sort(weights.numpy())) if weights.is_cpu else weights.sort().values
-        index, _ = _invert_cdf(ascending, torch.full_like(like_quantiles, 1 - options.required_mass))
+        index, _ = invert_cdf(ascending, torch.full_like(like_quantiles, 1 - options.required_mass))
         weights *= weights >= ascending.gather(1, index.to(weights.device))
     return weights
 

@@ -36,6 +36,11 @@ def promote_dtype(a: Tensor, b: Tensor, t: Tensor | float | None = None) -> torc
     return dtype
 
 
+def to_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns `x.to(dtype)`. That call takes a microsecond even if it has nothing to convert."""
+    return x if x.dtype is dtype else x.to(dtype)
+
+
 def evaluate_path(
     path: Path,
     noise: Tensor | LazyNoise,

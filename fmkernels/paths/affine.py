@@ -145,14 +145,23 @@ class PolynomialPath(ScheduledPath):
     def _schedule(self, progress: Coefficient, one_minus_progress: Coefficient) -> tuple[Coefficient, ...]:
         n, alpha = self.n, progress**self.n
         d_alpha = progress ** (n - 1) * n if n >= 1 else divide(n, progress ** (1 - n))
-        is_near_data = one_minus_progress < 0.25  # There, 1 - alpha would lose digits to cancellation.
-        beta: Coefficient
+        return alpha, self._compute_beta(progress, one_minus_progress, alpha), d_alpha, -d_alpha
+
+    def _compute_beta(
+        self, progress: Coefficient, one_minus_progress: Coefficient, alpha: Coefficient
+    ) -> Coefficient:
+        """Returns 1 - alpha, without the cancellation of that difference near the data."""
+        n = self.n
+        if isinstance(progress, Tensor) and n in (1, 2, 3):  # This sums (1 - t) t^k over k < n.
+            beta = one_minus_progress
+            for _ in range(int(n) - 1):
+                beta = one_minus_progress.addcmul(beta, progress)
+            return beta
+        is_near_data = one_minus_progress < 0.25
         if isinstance(progress, Tensor):
             log_alpha = one_minus_progress.clamp(max=0.5).neg().log1p() * n
-            beta = torch.where(is_near_data, -log_alpha.expm1(), 1 - alpha)
-        else:
-            beta = abs(math.expm1(n * math.log1p(-one_minus_progress))) if is_near_data else 1 - alpha
-        return alpha, beta, d_alpha, -d_alpha
+            return torch.where(is_near_data, -log_alpha.expm1(), 1 - alpha)
+        return abs(math.expm1(n * math.log1p(-one_minus_progress))) if is_near_data else 1 - alpha
 
     def _complement_alpha(self, schedule: Schedule) -> Coefficient:
         return schedule.beta

@@ -57,8 +57,28 @@ def test_path(dtype):
 def test_categorical():
     weights = torch.tensor([[2.0, 0.0, 1.0, 5.0], [0.0, 0.0, 1e-20, 0.0]]).repeat(8000, 1, 1)
     assert_same_distribution(*(load(package, "utils.categorical")(weights) for package in PACKAGES))
-    with pytest.raises(ValueError, match="negative"):
-        load(PACKAGES[0], "utils.categorical_sampler.categorical")(torch.tensor([1.0, -1.0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_categorical_draws_the_same_tokens_in_small_and_large_batches(dtype):
+    categorical, weights = load(PACKAGES[0], "utils.categorical"), torch.rand(2000, 2, 20).to(dtype)
+    draws = []
+    for row_count in (2000, 50):
+        torch.manual_seed(0)
+        draws.append(categorical(weights[:row_count].requires_grad_())[:50])
+    assert torch.equal(*draws)
+
+
+@pytest.mark.parametrize("row", [[2.0, -1.0], [0.0, 0.0], [1.0, torch.nan]])
+def test_categorical_rejects_invalid_weights(row):
+    with pytest.raises(ValueError, match=r"at \[1\] are NaN, negative or all 0"):
+        load(PACKAGES[0], "utils.categorical_sampler.categorical")(torch.tensor([[1.0, 1.0], row]))
+
+
+@pytest.mark.parametrize("row", [[0, 5e-324, 0], [1, torch.inf, 1], [0, 1, 0]])
+def test_categorical_accepts_extreme_weights(row):
+    categorical, weights = load(PACKAGES[0], "utils.categorical"), torch.tensor(row, dtype=torch.float64)
+    assert categorical(weights).tolist() == 1 and categorical(weights.expand(50, 3)).eq(1).all()
 
 
 @pytest.mark.parametrize(

@@ -117,6 +117,26 @@ def test_solver_values_and_gradients(name, method, step_size, times, flags):
     assert_close(*map(solve, LIBRARIES), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("method", ["euler", "midpoint"])
+@pytest.mark.parametrize("name", MANIFOLD_NAMES)
+@pytest.mark.parametrize("dimension", [3, 20])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_fp32_solve_from_points_off_the_manifold(method, name, dimension, mode):
+    x = 0.7 * torch.randn(2, 4, dimension)
+    original_x = x.clone()
+
+    def write_input(x, t):
+        return model(x.mul_(2), t)
+
+    with mode():
+        actual, expected = (
+            library.RiemannianODESolver(make_manifold(library, name), velocity).sample(x, 0.3, method=method)
+            for library, velocity in zip(LIBRARIES, (write_input, lambda x, t: model(2 * x, t)))
+        )
+    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    assert torch.equal(x, original_x)
+
+
 def test_solver_starts_at_the_first_time():
     solver = DROPIN.RiemannianODESolver(DROPIN.Euclidean(), lambda x, t: 2 * t.expand_as(x))
     assert solver.sample(torch.zeros(1), 0.25, method="midpoint", time_grid=torch.tensor([0.5, 1])) == 0.75
@@ -145,6 +165,10 @@ def test_solver_keeps_an_fp32_state_and_records_no_gradient(capsys):
             "method must be",
         ),
         (lambda x: DROPIN.RiemannianODESolver(DROPIN.Sphere(), model).sample(x, -0.1), "step_size"),
+        (
+            lambda x: DROPIN.RiemannianODESolver(DROPIN.Sphere(), lambda x, t: x[None]).sample(x, 0.1),
+            "model_output has shape",
+        ),
     ],
 )
 def test_bad_input(call, message):

@@ -8,6 +8,7 @@ from fmkernels.discrete.validation import check_logits, check_token_range, check
 from fmkernels.dropin.flow_matching.path.path import ProbPath
 from fmkernels.dropin.flow_matching.path.path_sample import DiscretePathSample
 from fmkernels.dropin.flow_matching.path.scheduler.scheduler import ConvexScheduler, get_path
+from fmkernels.dropin.promotion import promote_dtype, to_dtype
 from fmkernels.ops import validation
 from fmkernels.ops.operands import align_left
 from fmkernels.ops.tracing import can_read_values
@@ -45,7 +46,9 @@ class MixtureDiscreteProbPath(ProbPath):
         check_logits("posterior_logits", posterior_logits, "x_t", x_t)
         if can_read_values(x_t):
             check_token_range("x_t", x_t, posterior_logits.shape[-1])
-        posterior, index = posterior_logits.softmax(-1), x_t.long()[..., None]
-        difference = posterior.scatter_add(-1, index, posterior.new_full((), -1).expand(index.shape))
-        schedule = self.scheduler(align_left(t, posterior))
-        return schedule.d_alpha_t / (1 - schedule.alpha_t) * difference
+        posterior, index = posterior_logits.softmax(-1), x_t.long().unsqueeze(-1)
+        difference = posterior.scatter_add(-1, index, posterior.new_full(index.shape, -1))
+        path, t = get_path(self.scheduler), align_left(t, posterior)
+        _, one_minus_alpha, d_alpha, _ = path.to_convex_schedule(path.compute_schedule(t))
+        rate = torch.div(d_alpha, one_minus_alpha)
+        return to_dtype(rate * difference, promote_dtype(difference, t))

@@ -1,37 +1,73 @@
 """flow_matching's ODE solver on a manifold: Runge-Kutta steps in the ambient space, with projections."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from fmkernels import manifolds
 from fmkernels.dropin.flow_matching.solver.grid import ZERO_TO_ONE, OutputInterpolator, compute_step_times
 from fmkernels.dropin.flow_matching.solver.solver import Solver
-from fmkernels.dropin.flow_matching.utils.manifolds.manifold import Manifold, check_manifold
+from fmkernels.dropin.flow_matching.utils.manifolds import Euclidean, FlatTorus, Sphere
+from fmkernels.dropin.flow_matching.utils.manifolds.manifold import BuiltinManifold, Manifold, check_manifold
 from fmkernels.dropin.flow_matching.utils.model_wrapper import bind_extras
+from fmkernels.dropin.promotion import broadcast_pair
+from fmkernels.formula import coefficient, formula
+from fmkernels.manifolds.builder import GeometrySpec, PointProgram, ProgramBuilder
 from fmkernels.model import ModelCall
 from fmkernels.ops import validation
 from fmkernels.ops.grad_mode import select_grad_mode
 from fmkernels.ops.operands import to_compute_dtype
+from fmkernels.ops.results import Operands
 from fmkernels.sampling import solver as sampling
 from fmkernels.sampling.grids import validate_grid
-from fmkernels.sampling.loop import run_loop
+from fmkernels.sampling.loop import GridRule, StepRule, run_loop
+
+
+@formula
+def _build_euler_program(spec: GeometrySpec) -> PointProgram:
+    """Fuses `proju`, the step and `projx`. As in `Sphere.proju`, a point off the sphere is not normalized."""
+    builder = ProgramBuilder(spec)
+    x, u = builder.load_point("x", is_checked=False), builder.load_tangent("model_output")
+    tangent = u - x * x.dot(u) if builder.geometry.has_constraint else u
+    point = builder.geometry.project(x + tangent * coefficient("step_size"))
+    return builder.build("projected_euler_step", builder.store_point(point, spec.dtype))
+
+
+def _make_fused_euler_rule(x: Tensor, times: list[float], geometry: manifolds.Manifold) -> GridRule:
+    spec = geometry.get_spec("x_init", x)
+    program = _build_euler_program(spec)
+
+    def take_step(index: int, x: Tensor, output: Tensor, *guidance: object) -> Tensor:
+        output, _ = broadcast_pair(output, x, ("model_output", "x"))
+        operands: Operands = {"x": x, "model_output": output, "step_size": times[index + 1] - times[index]}
+        return geometry.run_program(spec, program, operands)[0]
+
+    return GridRule(x, times, take_step)
 
 
 class _ProjectingSolver(sampling.Solver):
-    """With `projx`, each model input and each step's result is projected. With `proju`, each output is."""
+    """With `projx`, each point after the initial one is projected. With `proju`, each model output is."""
 
     def __init__(
         self, x: Tensor, times: list[float], method: str, manifold: Manifold, projx: bool, proju: bool
     ) -> None:
-        transform = (lambda t, x: manifold.projx(x)) if projx else None
-        super().__init__(x, times=times, method=method, path=None, transform=transform)
-        self._manifold, self._projx, self._proju, self._model_input = manifold, projx, proju, x
+        super().__init__(x, times=times, method=method, path=None)
+        self._manifold, self._projx, self._proju = manifold, projx, proju
+        self._model_input = self.leaves[0].model_input
 
     def get_leaves(self) -> list[Tensor]:
+        """Projects a new point. The projection replaces a step's result, but not an intermediate point."""
         (leaf,) = self.leaves
-        is_projected = leaf.input_name == "x" or not self._projx
-        self._model_input = leaf.model_input if is_projected else self._manifold.projx(leaf.model_input)
+        if self._projx and leaf.model_input is not self._model_input:
+            self._model_input = self._manifold.projx(leaf.export_point())
+            leaf.check_output("projx(x)", self._model_input)
+            if leaf.input_name == "x":
+                leaf.set_point(self._model_input)
+                self._model_input = leaf.model_input
+        else:
+            self._model_input = leaf.model_input
         return [self._model_input]
 
     def advance(self, outputs: Sequence[Tensor], unconds: Sequence[Tensor] | None) -> None:
@@ -90,15 +126,25 @@ class RiemannianODESolver(Solver):
         )
         with select_grad_mode(enable_grad):
             (x,) = to_compute_dtype(x_init)
-            solver = _ProjectingSolver(x, times, method, self.manifold, projx, proju)
+            solver = self._make_rule(x, times, method, projx, proju)
             interpolator = OutputInterpolator(x, times, output_times, self._interpolate)
             if return_intermediates:
                 solver.observers.append(interpolator.add_state)
             call = ModelCall(
-                lambda x, t: model(x.to(x_init.dtype), t), x, check_output=None, scalar_time=True
+                lambda x, t: model(x.to(x_init.dtype, copy=True), t),
+                x,
+                on_write="allow",
+                check_output=None,
+                scalar_time=True,
             )
             x = run_loop(call, solver, progress=verbose)
             return (torch.stack(interpolator.outputs) if return_intermediates else x).to(x_init.dtype)
+
+    def _make_rule(self, x: Tensor, times: list[float], method: str, projx: bool, proju: bool) -> StepRule:
+        manifold = self.manifold
+        if method == "euler" and projx and proju and type(manifold) in (Euclidean, FlatTorus, Sphere):
+            return _make_fused_euler_rule(x, times, cast(BuiltinManifold, manifold).geometry)
+        return _ProjectingSolver(x, times, method, manifold, projx, proju)
 
     def _interpolate(self, start: Tensor, end: Tensor, fraction: float) -> Tensor:
         return self.manifold.expmap(start, fraction * self.manifold.logmap(start, end))

@@ -5,7 +5,7 @@ import abc
 from torch import Tensor, nn
 
 from fmkernels import manifolds
-from fmkernels.dropin.promotion import promote_dtype
+from fmkernels.dropin.promotion import promote_dtype, to_dtype
 
 _METHOD_NAMES = ("expmap", "logmap")
 
@@ -36,10 +36,10 @@ class BuiltinManifold(Manifold):
     geometry: manifolds.Manifold
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        return self.geometry.exp(x.to(promote_dtype(x, u)), u)
+        return self.geometry.exp(to_dtype(x, promote_dtype(x, u)), u)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.geometry.log(x, y).to(promote_dtype(x, y))
+        return to_dtype(self.geometry.log(x, y), promote_dtype(x, y))
 
     def projx(self, x: Tensor) -> Tensor:
         return self.geometry.project(x)

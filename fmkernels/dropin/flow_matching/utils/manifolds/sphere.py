@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fmkernels import manifolds
 from fmkernels.dropin.flow_matching.utils.manifolds.manifold import BuiltinManifold
-from fmkernels.dropin.promotion import promote_dtype
+from fmkernels.dropin.promotion import promote_dtype, to_dtype
 
 
 class Sphere(BuiltinManifold):
@@ -14,9 +14,9 @@ class Sphere(BuiltinManifold):
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         # A solver with projx=False calls this off the sphere, where `project_tangent` raises.
-        return u - (x * u).sum(-1, keepdim=True) * x
+        return u.addcmul((x * u).sum(-1, keepdim=True), x, value=-1)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         """Returns the angle between `x` and `y`."""
-        distance = self.geometry.distance(x, y).to(promote_dtype(x, y))
+        distance = to_dtype(self.geometry.distance(x, y), promote_dtype(x, y))
         return distance[..., None] if keepdim else distance
