@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypedDict, Unpack, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,15 @@ from fmkernels.paths import LINEAR, Path
 from fmkernels.reference.schedules import compute_schedule
 
 type Head = Callable[[Tensor], Tensor]
+
+
+class _DrawOptions(TypedDict, total=False):
+    mask_token: int | None
+    temperature: float
+    top_k: int | None
+    top_p: float
+    source: Tensor | int | None
+    generator: torch.Generator | None
 
 
 def _align(value: Tensor | float, tokens: Tensor, dtype: torch.dtype) -> Tensor:
@@ -197,7 +206,7 @@ def _reveal_in_order(
     logits: Tensor,
     reveals: Sequence[tuple[list[int], int]],
     order: str,
-    options: Mapping[str, Any],
+    options: _DrawOptions,
 ) -> Tensor:
     """Takes one step of ordered decoding on [B, L] tokens."""
     temperature, generator = options.get("temperature", 1.0), options.get("generator")
@@ -233,18 +242,18 @@ def sample(
     steps: int | None = None,
     times: Tensor | Sequence[float] | None = None,
     path: Path = LINEAR,
-    model_kwargs: Mapping[str, Any] | None = None,
+    model_kwargs: Mapping[str, object] | None = None,
     head: Head | None = None,
     order: str = "random",
     block_size: int | None = None,
-    guidance: Any = None,
+    guidance: Tensor | float | Callable[[float], Tensor | float] | None = None,
     uncond: Callable[..., Tensor] | str | None = None,
-    uncond_kwargs: Mapping[str, Any] | None = None,
+    uncond_kwargs: Mapping[str, object] | None = None,
     frozen: Tensor | None = None,
     corrector: float | Callable[[float], float] = 0.0,
     trajectory: bool = False,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[_DrawOptions],
 ) -> Tensor:
     if times is None:
         assert steps is not None
@@ -260,13 +269,17 @@ def sample(
     for index, (t, t_next) in enumerate(itertools.pairwise(grid)):
         x, batch_t = states[-1], torch.full((len(x),), t, dtype=torch.float32, device=x.device)
         if isinstance(uncond, str):
-            doubled = {key: torch.cat([kwargs[key], value][::direction]) for key, value in overrides.items()}
+            doubled = {
+                key: torch.cat([cast(Tensor, kwargs[key]), cast(Tensor, value)][::direction])
+                for key, value in overrides.items()
+            }
             outputs = [*model(torch.cat([x, x]), batch_t.repeat(2), **kwargs | doubled).chunk(2)[::direction]]
         else:
             outputs = [model(x, batch_t, **kwargs).clone()]
             outputs += [] if guidance is None else [(uncond or model)(x, batch_t, **kwargs | overrides)]
         outputs = outputs if head is None else [head(output) for output in outputs]
-        scale, strength = (option(t) if callable(option) else option for option in (guidance, corrector))
+        scale = guidance(t) if callable(guidance) else guidance
+        strength = corrector(t) if callable(corrector) else corrector
         logits = _guide(outputs[0], outputs[-1], scale, mask_token)
         if is_ordered:
             rows, reveals = x.reshape(len(x), -1), [plan[index] for plan in plans]

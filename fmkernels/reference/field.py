@@ -1,7 +1,6 @@
 """The exact velocity field and density, computed densely over all pairs of a point and a data point."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ def conditional_velocity(x: Tensor, data: Tensor, t: Tensor | float, *, path: Pa
 
 
 def _compute_conditionals(
-    x: Tensor, data: Tensor, t: Any, path: Path, data_std: float
+    x: Tensor, data: Tensor, t: Tensor | float, path: Path, data_std: float
 ) -> tuple[Tensor, Tensor]:
     """The log-densities [B, N] and velocities [B, N, D], conditional on each data point."""
     x, data = (points[..., None].flatten(1) for points in to_compute_dtype(x, data))

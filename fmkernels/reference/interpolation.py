@@ -6,7 +6,7 @@ from torch import Tensor
 from fmkernels.manifolds.geodesic import GeodesicPath
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
-from fmkernels.paths import LINEAR, CurvePath, Path, check_path
+from fmkernels.paths import LINEAR, CurvePath, Path, ScheduledPath, check_path
 from fmkernels.paths.base import PREDICTIONS
 from fmkernels.paths.custom import evaluate_with_derivative
 from fmkernels.reference.geodesics import compute_geodesic, convert_prediction
@@ -34,6 +34,7 @@ def sample_path(
             lambda time: path.gamma(1 - time if path.is_reversed else time, x0, x1, *auxiliary), time
         )
     else:
+        assert isinstance(path, ScheduledPath)
         alpha, beta, d_alpha, d_beta = compute_mean_schedule(path, time)
         x_t, velocity = alpha * x1 + beta * x0, d_alpha * x1 + d_beta * x0
         if auxiliary:

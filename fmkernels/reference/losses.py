@@ -1,7 +1,6 @@
 """The losses."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,21 +32,21 @@ def _sum_per_sample(x: Tensor) -> Tensor:
     return x[..., None].flatten(1).sum(1)
 
 
-def _align_mask(mask: Any, like: Tensor) -> Tensor:
+def _align_mask(mask: Tensor | bool, like: Tensor) -> Tensor:
     return align_coefficient("mask", torch.as_tensor(mask, device=like.device), like) != 0
 
 
 def _compute_loss(
     pred: Tensor,
-    target: Any,
+    target: Tensor | LazyNoise,
     penalty: str,
-    delta: Any,
+    delta: Tensor | float | None,
     weighting: str | None,
     power: float | None,
-    weight: Any,
-    mask: Any,
+    weight: Tensor | float | None,
+    mask: Tensor | bool | None,
     reduction: str,
-    denominator: Any,
+    denominator: Tensor | float | None,
 ) -> Tensor:
     validation.check_option("reduction", reduction, REDUCTIONS)
     validation.check_option("penalty", penalty, _PENALTIES)
@@ -79,7 +78,14 @@ def _compute_loss(
     return terms.sum() / torch.where(divisor == 0, torch.inf, divisor)
 
 
-def _compute_target(noise: Any, data: Tensor, t: Any, path: Path, z: Any, prediction: str) -> Tensor:
+def _compute_target(
+    noise: Tensor | LazyNoise,
+    data: Tensor,
+    t: Tensor | float,
+    path: Path,
+    z: Tensor | LazyNoise | None,
+    prediction: str,
+) -> Tensor:
     path.check_prediction(prediction, t)
     if prediction == "velocity":
         return target_velocity(noise, data, t, path=path, z=z)

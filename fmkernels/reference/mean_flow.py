@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypedDict, Unpack
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,8 @@ from fmkernels.ops.scalars import divide_or_zero
 from fmkernels.paths import LINEAR, Path
 from fmkernels.reference.interpolation import sample_path
 from fmkernels.reference.operands import align_coefficient, align_time, to_compute_dtype
+from fmkernels.sampling.guidance.options import GuidanceOption
+from fmkernels.sampling.loop import Callback
 
 
 def scaled_dot_product_attention(
@@ -100,6 +102,15 @@ def mean_flow_loss(
     return MeanFlowResult(losses, errors, extras[0], velocity, batch_r, batch_t) if return_details else losses
 
 
+class _SamplerOptions(TypedDict, total=False):
+    guidance: GuidanceOption
+    uncond: Callable[..., object] | str | None
+    uncond_kwargs: Kwargs | None
+    trajectory: bool
+    callback: Callback | None
+    progress: bool
+
+
 def mean_flow_sample(
     model: Callable[..., Tensor],
     x: Tensor | LazyNoise,
@@ -109,13 +120,21 @@ def mean_flow_sample(
     path: Path = LINEAR,
     model_kwargs: Kwargs | None = None,
     differentiable: bool = False,
-    **options: Any,
+    **options: Unpack[_SamplerOptions],
 ) -> Tensor:
     """Takes steps x <- x - (t - r) model(x, r, t). Other `options` run `fm.mean_flow_sample` on torch ops."""
     if options:
-        options |= {"model_kwargs": model_kwargs, "differentiable": differentiable}
         with use_backend("reference"):
-            return mean_flow.mean_flow_sample(model, x, steps=steps, times=times, path=path, **options)
+            return mean_flow.mean_flow_sample(
+                model,
+                x,
+                steps=steps,
+                times=times,
+                path=path,
+                model_kwargs=model_kwargs,
+                differentiable=differentiable,
+                **options,
+            )
     if times is None:
         count = steps or 1
         times = [1 - step / count if path.is_reversed else step / count for step in range(count + 1)]

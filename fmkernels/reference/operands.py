@@ -1,6 +1,6 @@
 """Converts the ops' arguments for plain PyTorch arithmetic."""
 
-from typing import Any
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -11,7 +11,11 @@ from fmkernels.ops.operands import align_left, to_compute_dtype
 __all__ = ["align_coefficient", "align_time", "to_compute_dtype"]
 
 
-def align_coefficient(name: str, value: Any, like: Tensor) -> Any:
+@overload
+def align_coefficient(name: str, value: Tensor, like: Tensor) -> Tensor: ...
+@overload
+def align_coefficient(name: str, value: Tensor | float, like: Tensor) -> Tensor | float: ...
+def align_coefficient(name: str, value: Tensor | float, like: Tensor) -> Tensor | float:
     """A number unchanged, or a tensor aligned from the left with `like` and at least as precise."""
     if not isinstance(value, Tensor):
         return value

@@ -1,8 +1,6 @@
 """The stochastic step, and whole solves."""
 
-import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,8 +32,10 @@ def sde_step(
 ) -> tuple[Tensor, ...]:
     """`fmkernels.sde_step`, computed through the score. So `t` must not be at the data end."""
     x, velocity = to_compute_dtype(x, velocity)
-    scale = eta if diffusion is None else diffusion
-    scale = align_coefficient("the noise scale", scale(t) if callable(scale) else scale, x)
+    level = eta if diffusion is None else diffusion
+    if level is None:
+        raise ValueError("pass exactly one of eta and diffusion")
+    scale = align_coefficient("the noise scale", level(t) if callable(level) else level, x)
     t, t_next = align_time(t, x), align_time(t_next, x)
     alpha, beta, d_alpha, d_beta = compute_schedule(path, t)
     determinant, step_size = d_alpha * beta - alpha * d_beta, abs(t_next - t)
@@ -59,8 +59,5 @@ def sde_step(
     return (x_next, log_density, mean, std) if return_distribution else (x_next, log_density)
 
 
-@functools.wraps(sampling.sample, assigned=())
-def sample(*args: Any, **options: Any) -> Any:
-    """`fmkernels.sample`, with the same coefficients, on plain PyTorch ops."""
-    with use_backend("reference"):
-        return sampling.sample(*args, **options)
+# This is `fmkernels.sample`, with the same signature and coefficients, on plain PyTorch ops.
+sample = use_backend("reference")(sampling.sample)

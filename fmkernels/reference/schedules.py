@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from fmkernels.paths import (
     Path,
     PolynomialPath,
     Schedule,
+    ScheduledPath,
     VPPath,
 )
 from fmkernels.paths.base import validate_affine_path
@@ -24,7 +24,7 @@ from fmkernels.paths.custom import evaluate_with_derivative
 type Coefficients = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-def _evaluate_linear(path: Any, u: Tensor, s: Tensor) -> Coefficients:
+def _evaluate_linear(path: LinearPath | BridgePath, u: Tensor, s: Tensor) -> Coefficients:
     sigma_min = getattr(path, "sigma_min", 0.0)
     return u, s + sigma_min * u, torch.ones_like(u), torch.full_like(u, sigma_min - 1)
 
@@ -57,7 +57,7 @@ def _evaluate_user_functions(path: AffinePath, u: Tensor, s: Tensor) -> Coeffici
 
 
 # From the path, the progress u and the noise level s = 1 - u, to alpha, beta and their derivatives in u.
-_DEFINITIONS: dict[type, Callable[[Any, Tensor, Tensor], Coefficients]] = {
+_DEFINITIONS: dict[type, Callable[..., Coefficients]] = {
     LinearPath: _evaluate_linear,
     BridgePath: _evaluate_linear,
     CosinePath: _evaluate_cosine,
@@ -68,7 +68,7 @@ _DEFINITIONS: dict[type, Callable[[Any, Tensor, Tensor], Coefficients]] = {
 }
 
 
-def compute_mean_schedule(path: Any, t: Tensor) -> Schedule:
+def compute_mean_schedule(path: ScheduledPath, t: Tensor) -> Schedule:
     """The coefficients of data and noise, ignoring any term in z. A subclass's `_schedule` defines it."""
     evaluate = _DEFINITIONS.get(type(path), type(path)._schedule)
     if path.is_reversed:
@@ -78,11 +78,11 @@ def compute_mean_schedule(path: Any, t: Tensor) -> Schedule:
 
 
 def compute_schedule(path: Path, t: Tensor) -> Schedule:
-    """The twin of `path.schedule(t)`."""
+    """The reference implementation of `path.schedule(t)`."""
     return compute_mean_schedule(validate_affine_path(path), t)
 
 
-def compute_z_coefficients(path: Path, t: Tensor) -> tuple[Any, Any]:
+def compute_z_coefficients(path: Path, t: Tensor) -> tuple[Tensor | float, Tensor | float]:
     """The coefficient of z in x_t, and its derivative in t."""
     if not isinstance(path, BridgePath) or not path.sigma:
         return path.blur or 0.0, 0.0

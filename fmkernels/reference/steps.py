@@ -18,7 +18,7 @@ def euler_step(
 ) -> Tensor:
     if (uncond is None) != (guidance is None):
         raise ValueError("uncond and guidance require each other; give both or neither")
-    if uncond is None:
+    if uncond is None or guidance is None:
         x, velocity = to_compute_dtype(x, velocity)
     else:
         x, velocity, uncond = to_compute_dtype(x, velocity, uncond)

@@ -8,4 +8,5 @@ from torch import Tensor, nn
 
 class Solver(abc.ABC, nn.Module):
     @abc.abstractmethod
-    def sample(self, *args: Any, **options: Any) -> Tensor: ...
+    def sample(self, *args: Any, **options: Any) -> Tensor:
+        """Each solver has its own parameters. mypy allows that only if these are annotated as `Any`."""
