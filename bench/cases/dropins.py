@@ -48,7 +48,8 @@ def build_path_method(scheduler, method, shape, device):
     t = 0.05 + 0.9 * torch.rand(shape[0], device=device)
 
     def make_call(module):
-        path = module.AffineProbPath(getattr(module.scheduler, scheduler)())
+        arguments = [2.0] if scheduler == "PolynomialConvexScheduler" else []
+        path = module.AffineProbPath(getattr(module.scheduler, scheduler)(*arguments))
         if method == "sample":
             return lambda: path.sample(x0, x1, t).x_t
         return functools.partial(getattr(path, method), x0, x1, t.view(-1, *[1] * (len(shape) - 1)))
@@ -74,6 +75,17 @@ def build_likelihood(shape, device):
         return lambda: solver.compute_likelihood(
             x, lambda x: -x.square().sum(1), 1 / 20, exact_divergence=True
         )[1]
+
+    return make_compared_workload(bind_implementations("flow_matching.solver", make_call))
+
+
+def build_estimated_likelihood(shape, device):
+    """With a diagonal Jacobian, the estimate is exact. A short solve shows the cost of its checks."""
+    x = torch.randn(shape, device=device)
+
+    def make_call(module):
+        solver = module.ODESolver(lambda x, t: x.sin())
+        return lambda: solver.compute_likelihood(x, lambda x: -x.flatten(1).square().sum(1), 1 / 5)[1]
 
     return make_compared_workload(bind_implementations("flow_matching.solver", make_call))
 
@@ -124,6 +136,7 @@ OPERATIONS = [
     (*describe_path_method("CondOTScheduler", "sample"), {POINTS: 1, IMAGES: 2}),
     (*describe_path_method("CosineScheduler", "sample"), {POINTS: 1, IMAGES: 2}),
     (*describe_path_method("VPScheduler", "sample"), {POINTS: 1}),
+    (*describe_path_method("PolynomialConvexScheduler", "sample"), {POINTS: 1}),
     (*describe_path_method("CondOTScheduler", "velocity_to_target"), {POINTS: 1}),
     (*describe_path_method("CosineScheduler", "epsilon_to_velocity"), {POINTS: 1}),
     (
@@ -133,6 +146,12 @@ OPERATIONS = [
         {POINTS: 1, LATENTS: 2},
     ),
     ("compute_likelihood, 20 Euler steps", "flow_matching", build_likelihood, {POINTS: 1}),
+    (
+        "compute_likelihood, 5 Euler steps, one probe",
+        "flow_matching",
+        build_estimated_likelihood,
+        {(24, 4, 100, 100): 1},
+    ),
     ("RiemannianODESolver, 20 steps", "flow_matching", build_riemannian_solver, {POINTS: 1, (100_000, 3): 1}),
     ("categorical", "flow_matching", build_categorical, {(256, 10): 1, (800, 1000): 5}),
 ]

@@ -13,6 +13,7 @@ from fmkernels.backends.cpu import library
 from fmkernels.backends.fallback import warn_of_fallback
 
 BACKEND_NAMES = ("reference", "cpu", "triton")
+_CPU = torch.device("cpu")
 _DEFAULT_BACKENDS = {"cpu": "cpu", "cuda": "triton"}
 _KERNEL_TENSOR_TYPES = PLAIN_TENSOR_TYPES + TRACING_TENSOR_TYPES
 
@@ -128,5 +129,7 @@ def should_use_triton(tensor: torch.Tensor, unsupported_reason: str | None = Non
 
 def should_use_native_library() -> bool:
     """`select_backend` for an op that runs in the native library for tensors of every device."""
-    with use_backend("cpu" if forced_backend.name == "triton" else forced_backend.name):
-        return select_backend(torch.device("cpu")) == "cpu"
+    if forced_backend.name == "triton":
+        with use_backend("cpu"):
+            return should_use_native_library()
+    return select_backend(_CPU) == "cpu"
