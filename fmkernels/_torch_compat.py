@@ -6,7 +6,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -217,7 +217,9 @@ def dispatch_tensor_literals() -> Iterator[None]:
         torch._C._set_only_lift_cpu_tensors(was_enabled)
 
 
-def set_compiler_stance(stance: str) -> contextlib.AbstractContextManager[object]:
+def set_compiler_stance(
+    stance: Literal["force_eager", "eager_on_recompile"],
+) -> contextlib.AbstractContextManager[object]:
     """torch.compiler.set_stance, which would import the compiler into a process that does not use it."""
     return torch.compiler.set_stance(stance) if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 

@@ -3,6 +3,7 @@
 import collections
 import types
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,8 @@ from fmkernels._torch_compat import disable_torch_function
 from fmkernels.sampling.graphs import objects
 from fmkernels.sampling.graphs.snapshot import Scope, Snapshot
 
-_SEQUENCE_BASES = (tuple, list, collections.deque)
-_DICT_BASES = (dict, collections.OrderedDict, collections.defaultdict)
+_SEQUENCE_BASES: tuple[Any, ...] = (tuple, list, collections.deque)
+_DICT_BASES: tuple[Any, ...] = (dict, collections.OrderedDict, collections.defaultdict)
 _CONTAINER_BASES = frozenset({object, types.SimpleNamespace, *_SEQUENCE_BASES, *_DICT_BASES})
 
 
@@ -24,13 +25,15 @@ def _get_byte_range(tensor: Tensor) -> tuple[int, int]:
 def _view_bytes(tensor: Tensor, start: int, stop: int) -> Tensor:
     """Returns the bytes of the storage of `tensor` between two addresses."""
     offset = start - objects.get_storage_address(tensor)
-    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), offset, (stop - start,))
+    return tensor.new_empty(0, dtype=torch.uint8).set_(
+        tensor.untyped_storage(), offset, (stop - start,), (1,)
+    )
 
 
-def _get_items(value: object, base: type) -> list[tuple[object, object]]:
+def _get_items(value: object, base: Any) -> list[tuple[object, object]]:
     if base in _DICT_BASES:
-        return list(base.items(value))  # type: ignore[attr-defined]
-    return list(enumerate(base.__iter__(value))) if base in _SEQUENCE_BASES else []  # type: ignore[attr-defined]
+        return list(base.items(value))
+    return list(enumerate(base.__iter__(value))) if base in _SEQUENCE_BASES else []
 
 
 class Arguments:
@@ -58,7 +61,7 @@ class Arguments:
             self.regions = self._find_regions()
         self.key = *self._key, *self._views.values()
 
-    def _visit(self, value: object) -> bool:
+    def _visit(self, value: Any) -> bool:
         """Appends the description of `value` to the key. Returns whether a solve gets a copy of it."""
         if (description := objects.describe_scalar(value)) is not None:
             self._key.append(description)
@@ -68,7 +71,8 @@ class Arguments:
                 self._key.append(self._positions[id(value)])
                 return id(value) in self._copied_ids
             self._positions[id(value)] = len(self._key)
-        cls, base = type(value), objects.find_native_base(type(value))
+        cls: type = type(value)
+        base = objects.find_native_base(cls)
         if isinstance(value, Tensor) and value.device == self.device and objects.is_dense(value):
             self.tensors.append(value)
             self._key.append((value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()))
@@ -82,7 +86,7 @@ class Arguments:
         if cls is not base and cls is not Tensor:
             self.shared.append(cls)
         items, attributes = _get_items(value, base), self._get_attributes(value)
-        self._key.append((cls, len(items), *attributes, value.maxlen if base is collections.deque else None))  # type: ignore[attr-defined]
+        self._key.append((cls, len(items), *attributes, value.maxlen if base is collections.deque else None))
         is_copied = base not in (object, tuple)
         if is_copied:
             self._copied_ids.add(id(value))
@@ -152,10 +156,11 @@ class Arguments:
                 buffer = buffer_by_id[id(tensor)]
             return buffer if type(tensor) is Tensor else buffer.as_subclass(type(tensor))
 
-        def copy_value(value: object) -> object:
+        def copy_value(value: Any) -> object:
             if id(value) in copies or id(value) not in self._copied_ids:
                 return copies.get(id(value), value)
-            cls, base = type(value), objects.find_native_base(type(value))
+            cls: Any = type(value)
+            base: Any = objects.find_native_base(cls)
             items = _get_items(value, base)
             result: object
             if isinstance(value, Tensor):
@@ -168,10 +173,10 @@ class Arguments:
             copies[id(value)] = result
             if base in _DICT_BASES:
                 for name, item in items:
-                    base.__setitem__(result, name, copy_value(item))  # type: ignore[attr-defined]
+                    base.__setitem__(result, name, copy_value(item))
             elif base in (list, collections.deque):
-                options = {} if base is list else {"maxlen": value.maxlen}  # type: ignore[attr-defined]
-                base.__init__(result, [copy_value(item) for _, item in items], **options)  # type: ignore[misc]
+                options = {} if base is list else {"maxlen": value.maxlen}
+                base.__init__(result, [copy_value(item) for _, item in items], **options)
             for name, item in objects.read_slots(value).items():
                 objects.find_slots(cls)[name].__set__(result, copy_value(item))
             for name, item in (objects.get_instance_dict(value) or {}).items():

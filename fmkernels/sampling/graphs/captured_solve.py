@@ -21,7 +21,7 @@ def _clone_result(result: object) -> object:
         return {key: _clone_result(value) for key, value in result.items()}
     if isinstance(result, (tuple, list)):
         items = [_clone_result(value) for value in result]
-        return type(result)(items) if type(result) in (tuple, list) else type(result)(*items)
+        return result._make(items) if hasattr(result, "_make") else type(result)(items)
     return result.clone() if isinstance(result, Tensor) else result
 
 

@@ -21,7 +21,7 @@ MAX_HOST_BYTES = 64 << 20
 SCALAR_TYPES = frozenset({str, bytes, int, bool, type(None), torch.dtype, torch.device, torch.Size, range})
 SEQUENCE_TYPES = (list, tuple, set, frozenset, collections.deque)
 
-WRAPPER_TYPES = (
+WRAPPER_TYPES: tuple[type, ...] = (
     functools.partial,
     types.MethodType,
     types.CellType,
@@ -86,8 +86,9 @@ def find_slots(cls: type) -> dict[str, types.MemberDescriptorType]:
 
 
 def read_slots(value: object) -> dict[str, object]:
+    cls: type = type(value)
     slots = {}
-    for name, member in find_slots(type(value)).items():
+    for name, member in find_slots(cls).items():
         try:
             slots[name] = member.__get__(value)
         except AttributeError:  # The slot is not assigned.
@@ -102,7 +103,7 @@ def get_instance_dict(value: object) -> dict[str, object] | None:
 
 def describe_scalar(value: object) -> Hashable | None:
     """Returns a key for an immutable value that holds no reference, and None for any other value."""
-    cls = type(value)
+    cls: type = type(value)
     if cls in SCALAR_TYPES or issubclass(cls, enum.Enum):
         return cls, value
     if cls in (float, complex) or issubclass(cls, np.generic):

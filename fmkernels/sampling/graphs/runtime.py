@@ -123,7 +123,7 @@ def _begin_capture(
     with torch.inference_mode(False):
         if generator is not None and torch.__version__ < "2.12":  # Later versions register it on first use.
             graph.register_generator_state(generator)
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager

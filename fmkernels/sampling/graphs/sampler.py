@@ -195,7 +195,7 @@ class GraphSampler:
 
     def _get_state(self, arguments: Arguments) -> SolveState:
         scope = Scope(arguments.device, ExecutedCode(), (), self._ignored_names)
-        roots = {"model": self._model, "dependencies": self._dependencies}
+        roots: dict[str, object] = {"model": self._model, "dependencies": self._dependencies}
         options = {"sample_function": self._sample_function, "an argument": tuple(arguments.shared)}
         return SolveState(scope, roots, options | self._get_fixed_options())
 

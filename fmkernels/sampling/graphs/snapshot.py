@@ -145,7 +145,7 @@ class Snapshot:
     def _describe(self, value: object) -> Hashable:
         if (description := objects.describe_scalar(value)) is not None:
             return description
-        cls = type(value)
+        cls: type = type(value)
         if cls is tuple:  # Equal tuples may or may not be one object, so they are not recorded as visited.
             self._add_children(value)  # type: ignore[arg-type]
             return cls
@@ -163,18 +163,19 @@ class Snapshot:
             return self._describe_class(value)  # type: ignore[arg-type]
         if issubclass(cls, types.ModuleType):
             return self._describe_python_module(value)  # type: ignore[arg-type]
-        self._add_instance_state(value)
-        return Identity(cls), self._describe_native_state(value, objects.find_native_base(cls))
+        self._add_instance_state(value, cls)
+        return Identity(cls), self._describe_native_state(value, cls, objects.find_native_base(cls))
 
-    def _add_instance_state(self, value: object) -> None:
+    def _add_instance_state(self, value: object, cls: type) -> None:
         """Adds the class, the slots and the `__dict__` of `value`."""
-        cls, attributes = type(value), objects.get_instance_dict(value)
         if cls is not objects.find_native_base(cls) and cls not in (Tensor, nn.Parameter):
             self.watchlist.objects.append(value)
             self._add_child("__class__", cls)
             self._add_attributes(objects.read_slots(value))
-        if attributes is None:
-            return
+        if (attributes := objects.get_instance_dict(value)) is not None:
+            self._add_attribute_dict(attributes)
+
+    def _add_attribute_dict(self, attributes: dict[str, object]) -> None:
         if any(map(self._is_ignored, attributes)):
             self.watchlist.sized.append(attributes)
             watched_names = [name for name in attributes if not self._is_ignored(name)]
@@ -184,18 +185,16 @@ class Snapshot:
             self.watchlist.dicts.append(attributes)
         self._add_attributes(attributes)
 
-    def _describe_native_state(self, value: object, base: type) -> Hashable:
+    def _describe_native_state(self, value: object, cls: type, base: type) -> Hashable:
         """Describes what the C base class of `value` holds."""
         if base in (object, types.SimpleNamespace):
-            is_sentinel = not (objects.get_instance_dict(value) or objects.find_slots(type(value)))
-            return (
-                Identity(value)
-                if is_sentinel and not type(value).__module__.startswith("fmkernels")
-                else None
-            )
+            is_sentinel = not (objects.get_instance_dict(value) or objects.find_slots(cls))
+            return Identity(value) if is_sentinel and not cls.__module__.startswith("fmkernels") else None
         if isinstance(value, Tensor):
             return self._describe_tensor(value)
-        if isinstance(value, dict):
+        if isinstance(value, dict) and self._edge.name == "_buffers":  # A module's buffers are attributes.
+            self._add_attribute_dict(value)
+        elif isinstance(value, dict):
             self.watchlist.dicts.append(value)
             for key, item in base.items(value):  # type: ignore[attr-defined]
                 if type(key) in (str, int):

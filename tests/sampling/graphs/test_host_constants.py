@@ -92,7 +92,7 @@ def test_values_that_differ_in_each_solve_raise(x):
 SOLVES = {
     "unipc": lambda: {"method": "unipc", "guidance": fm.Guidance(2.0, rescale=0.5), "uncond": lambda x, t: x},
     "sde": lambda: {"eta": 0.5, "path": fm.CosinePath(), "return_log_density": True},
-    "rotations": lambda: {"path": fm.GeodesicPath(fm.manifolds.SO3())},
+    "sphere": lambda: {"path": fm.GeodesicPath(fm.manifolds.Sphere()), "method": "midpoint"},
 }
 
 

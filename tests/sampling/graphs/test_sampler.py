@@ -181,6 +181,16 @@ def test_state_that_each_solve_changes_raises(device):
     assert model.layer.call_count == 6  # The warm-up, the inspection and the capture.
 
 
+def test_replaced_buffer_can_be_ignored(device):
+    model, x = Model(), torch.randn(2, 4)
+    model.last_input = nn.Buffer(torch.zeros(2, 4))
+    model.register_forward_pre_hook(lambda model, inputs: setattr(model, "last_input", inputs[0] + 0))
+    sampler = fm.GraphSampler(model, steps=2, ignore_attributes=["last_input"])
+    for _ in range(2):
+        assert_matches_sample(sampler, model, x, {"steps": 2})
+    assert sampler.graph_count == 1
+
+
 def test_cache_is_bounded_and_keeps_the_model_alive(device):
     model = Model()
     sampler, model_reference = fm.GraphSampler(model, steps=2, max_graphs=2), weakref.ref(model)
