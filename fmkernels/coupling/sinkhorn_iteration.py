@@ -45,7 +45,7 @@ def _run_stage(
 ) -> SinkhornSolution:
     """Iterates on log scalings of a fixed kernel, and returns early if they grow enough to lose precision."""
     kernel, potential = problem.make_kernel(potential - potential.median(), reg)
-    log_row_mass = math.log(problem.shape[1] / problem.shape[0])
+    log_row_mass = potential.new_full((), math.log(problem.shape[1] / problem.shape[0]))
     row_scaling, column_scaling = potential.new_zeros(problem.shape[0]), torch.zeros_like(potential)
     exact_scaling = column_scaling  # This scaling makes each column sum to 1, as the kernel's do.
     iteration_count, momentum, previous_error, interval = 1, 0.0, math.inf, problem.check_interval

@@ -14,7 +14,7 @@ class Sphere(BuiltinManifold):
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         # A solver with projx=False calls this off the sphere, where `project_tangent` raises.
-        return u.addcmul((x * u).sum(-1, keepdim=True), x, value=-1)
+        return u - (x * u).sum(-1, keepdim=True) * x
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         """Returns the angle between `x` and `y`."""
