@@ -119,7 +119,8 @@ def _compute_trace(output: Tensor, x: Tensor, probes: Tensor | None, create_grap
     trace = x.new_zeros(shape[0], dtype=dtype)
     if probes is not None:
         for probe in probes:
-            products = _compute_vjp(output, x, probe.to(output.dtype), create_graph) * probe
+            cotangent = probe.to(output.dtype)
+            products = _compute_vjp(output, x, cotangent, create_graph) * cotangent
             trace = trace + products.reshape(shape[0], math.prod(shape[1:])).sum(1, dtype=dtype)
         return trace / len(probes)
     for element in itertools.product([slice(None)], *map(range, shape[1:])):
