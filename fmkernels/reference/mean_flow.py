@@ -112,7 +112,7 @@ class _SamplerOptions(TypedDict, total=False):
 
 
 def mean_flow_sample(
-    model: Callable[..., Tensor],
+    model: Model,
     x: Tensor | LazyNoise,
     *,
     steps: int | None = None,

@@ -148,3 +148,15 @@ def test_flux_shift_per_sample():
 def test_bad_input(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fm.sample_time(4, **options)
+
+
+@pytest.mark.parametrize("path", [FORWARD, REVERSED], ids=["forward", "reversed"])
+def test_shift_kernel_matches_float64_and_keeps_the_endpoints(backend, path):
+    t = torch.tensor([0.0, 1.0, 1e-7, 0.3, 1 - 1e-7, -0.1, 1.1, math.nan, 0.5, 0.5], requires_grad=True)
+    shift = torch.tensor([3.0, 0.7, 3.0, 0.2, 9.0, 3.0, 3.0, 3.0, 0.0, -1.0], requires_grad=True)
+    actual, expected = fm.shift_time(t, shift, path), fm.shift_time(t.double(), shift, path).float()
+    assert actual[:2].tolist() == [0, 1]
+    assert actual[5:].isnan().all()
+    torch.testing.assert_close(actual, expected, rtol=3e-7, atol=0, equal_nan=True)
+    gradients = [torch.autograd.grad(result[:5].sum(), (t, shift)) for result in (actual, expected)]
+    torch.testing.assert_close(*[torch.stack(pair)[:, :5] for pair in gradients])
