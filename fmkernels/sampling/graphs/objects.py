@@ -107,7 +107,7 @@ def describe_scalar(value: object) -> Hashable | None:
     if cls in SCALAR_TYPES or issubclass(cls, enum.Enum):
         return cls, value
     if cls in (float, complex) or issubclass(cls, np.generic):
-        return cls, repr(value)  # Unlike ==, this matches NaN and distinguishes -0.0.
+        return cls.__name__, repr(value)  # Unlike ==, this matches NaN and distinguishes -0.0.
     return None
 
 

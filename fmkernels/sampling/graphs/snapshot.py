@@ -164,7 +164,8 @@ class Snapshot:
         if issubclass(cls, types.ModuleType):
             return self._describe_python_module(value)  # type: ignore[arg-type]
         self._add_instance_state(value, cls)
-        return Identity(cls), self._describe_native_state(value, cls, objects.find_native_base(cls))
+        base = objects.find_native_base(cls)  # type: ignore[arg-type]
+        return Identity(cls), self._describe_native_state(value, cls, base)
 
     def _add_instance_state(self, value: object, cls: type) -> None:
         """Adds the class, the slots and the `__dict__` of `value`."""

@@ -120,7 +120,7 @@ def measure_reserved_bytes():
     return torch.cuda.memory_reserved()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch never frees a stream's cuBLAS workspace")
+@pytest.mark.xfail(torch.__version__ < "2.12", reason="torch may keep each stream's cuBLAS workspace")
 @run_in_new_process
 def test_deleted_graph_samplers_free_their_memory():
     """Before torch 2.16, each capture stream's cuBLAS workspace is allocated in the graph's pool."""
