@@ -1,8 +1,7 @@
 """Attention and MeanFlow from their textbook formulas. The JVP stores the attention scores."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypedDict, Unpack
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -102,15 +101,6 @@ def mean_flow_loss(
     return MeanFlowResult(losses, errors, extras[0], velocity, batch_r, batch_t) if return_details else losses
 
 
-class _SamplerOptions(TypedDict, total=False):
-    guidance: GuidanceOption
-    uncond: Callable[..., object] | str | None
-    uncond_kwargs: Kwargs | None
-    trajectory: bool
-    callback: Callback | None
-    progress: bool
-
-
 def mean_flow_sample(
     model: Model,
     x: Tensor | LazyNoise,
@@ -119,22 +109,22 @@ def mean_flow_sample(
     times: Tensor | Sequence[float] | None = None,
     path: Path = LINEAR,
     model_kwargs: Kwargs | None = None,
+    guidance: GuidanceOption = None,
+    uncond: Model | str | None = None,
+    uncond_kwargs: Kwargs | None = None,
+    trajectory: bool = False,
+    callback: Callback | None = None,
+    progress: bool = False,
     differentiable: bool = False,
-    **options: Unpack[_SamplerOptions],
 ) -> Tensor:
-    """Takes steps x <- x - (t - r) model(x, r, t). Other `options` run `fm.mean_flow_sample` on torch ops."""
-    if options:
+    """Takes steps x <- x - (t - r) model(x, r, t). Guidance and observers run the sampler on torch ops."""
+    if trajectory or progress or any(x is not None for x in (guidance, uncond, uncond_kwargs, callback)):
         with use_backend("reference"):
             return mean_flow.mean_flow_sample(
-                model,
-                x,
-                steps=steps,
-                times=times,
-                path=path,
-                model_kwargs=model_kwargs,
-                differentiable=differentiable,
-                **options,
-            )
+                model, x, steps=steps, times=times, path=path, model_kwargs=model_kwargs,
+                guidance=guidance, uncond=uncond, uncond_kwargs=uncond_kwargs,
+                trajectory=trajectory, callback=callback, progress=progress, differentiable=differentiable,
+            )  # fmt: skip
     if times is None:
         count = steps or 1
         times = [1 - step / count if path.is_reversed else step / count for step in range(count + 1)]
