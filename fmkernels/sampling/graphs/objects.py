@@ -2,7 +2,6 @@
 
 import collections
 import contextvars
-import enum
 import functools
 import threading
 import types
@@ -104,7 +103,7 @@ def get_instance_dict(value: object) -> dict[str, object] | None:
 def describe_scalar(value: object) -> Hashable | None:
     """Returns a key for an immutable value that holds no reference, and None for any other value."""
     cls: type = type(value)
-    if cls in SCALAR_TYPES or issubclass(cls, enum.Enum):
+    if cls in SCALAR_TYPES:
         return cls, value
     if cls in (float, complex) or issubclass(cls, np.generic):
         return cls.__name__, repr(value)  # Unlike ==, this matches NaN and distinguishes -0.0.

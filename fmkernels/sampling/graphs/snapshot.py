@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fmkernels._torch_compat import disable_torch_function
+from fmkernels._torch_compat import disable_torch_function, get_version
 from fmkernels.sampling.graphs import objects
 from fmkernels.sampling.graphs.executed_code import ExecutedCode
 from fmkernels.sampling.graphs.objects import Identity
@@ -250,18 +250,22 @@ class Snapshot:
             self.watchlist.dicts.append(attributes)
             # Python adds special attributes such as __slotnames__ and __annotations__ on their first use.
             self._add_attributes({k: v for k, v in attributes.items() if callable(v) or k[:2] != "__"})
-            self._add_children(cls.__bases__)
+            self._add_children([*cls.__bases__, type(cls)])
         return Identity(cls)
 
     def _describe_python_module(self, module: types.ModuleType) -> Hashable:
         namespace = vars(module)
         if self._code and not objects.is_infrastructure(namespace.get("__name__")):
+            self.watchlist.sized.append(namespace)  # A new variable may be one that the code names.
             for name in sorted(self._code.attribute_names & namespace.keys()):
                 if not name.startswith("__"):
                     self._add_variable(namespace, name)
         return Identity(module)
 
     def _describe_tensor(self, tensor: Tensor) -> Hashable:
+        if tensor.layout != torch.strided and not tensor.is_inference():
+            self.watchlist.value_readers.append(functools.partial(get_version, tensor))
+            return Identity(tensor), get_version(tensor)  # A write to a sparse tensor may move its values.
         if not objects.is_dense(tensor):  # A wrapper's attributes hold its data.
             return Identity(tensor)
         if tensor.is_cpu and tensor.device != self._scope.device:

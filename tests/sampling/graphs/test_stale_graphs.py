@@ -4,6 +4,7 @@ import array
 import collections
 import contextvars
 import dataclasses
+import enum
 import functools
 import os
 import sqlite3
@@ -151,7 +152,27 @@ def create_set_case():
     return lambda: 1.0 + (2 in flags), lambda: (flags.clear(), flags.add(2))
 
 
+def create_metaclass_case():
+    metaclass = type("Metaclass", (type,), {"value": 1.0})
+    cls = metaclass("Config", (), {})
+    return lambda: cls.value, set_value(metaclass)
+
+
+def create_enum_case():
+    member = enum.Enum("Mode", "FAST").FAST
+    member.gain = 1.0
+    return lambda: member.gain, lambda: setattr(member, "gain", 2.0)
+
+
+def create_new_variable_case():
+    module = types.ModuleType("config")
+    return lambda: getattr(module, "value", 1.0), set_value(module)
+
+
 STATE_CASES = {
+    "metaclass attribute": create_metaclass_case,
+    "new module variable": create_new_variable_case,
+    "enum attribute": create_enum_case,
     "class attribute": lambda: create_inherited_attribute_case("base"),
     "subclass override": lambda: create_inherited_attribute_case("subclass"),
     "instance override": lambda: create_inherited_attribute_case("self"),
@@ -233,6 +254,20 @@ def test_global_in_a_generator_expression(device, monkeypatch, is_compiled):
         else GlobalModel()
     )
     assert_change_is_seen(model, lambda: monkeypatch.setitem(globals(), "GAIN", 2.0))
+
+
+def test_write_to_a_sparse_tensor(mock_runtime):
+    matrix = torch.eye(2).to_sparse()
+    assert_change_is_seen(lambda x, t: torch.sparse.mm(matrix, x), lambda: matrix.mul_(2))
+
+
+def test_enum_argument(device):
+    mode = enum.Enum("Mode", {"SLOW": 2, "FAST": 3})
+    assert_calls_match_sample(
+        lambda x, t, value: x * (value is mode.FAST),
+        lambda value: {"steps": 2, "model_kwargs": {"value": mode(value)}},
+        2,
+    )
 
 
 def test_environment_variable(device, monkeypatch):
