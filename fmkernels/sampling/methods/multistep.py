@@ -97,7 +97,7 @@ def _select_order(scales: Sequence[tuple[Scalar, Scalar]], index: int) -> int:
     if index == 0 or index + 2 < len(scales):
         return min(2, index + 1)
     previous, start, end = [_compute_log_ratio(*scale) for scale in scales[-3:]]
-    return 1 if abs(end - start) > 2 * abs(start - previous) else 2
+    return 1 if (end - start) ** 2 > 4 * (start - previous) ** 2 else 2
 
 
 def generate_exponential_stages(
