@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fmkernels import _torch_compat, backends
 from fmkernels.backends.sharding import is_sharded
-from fmkernels.discrete.linear_losses import compute_linear_losses
+from fmkernels.discrete.linear_losses import compute_linear_losses, resolve_logits_dtype
 from fmkernels.discrete.rows import find_rows
 from fmkernels.discrete.token_losses import compute_token_losses
 from fmkernels.discrete.validation import check_logits
@@ -41,6 +41,8 @@ def check_head(head: Head, hidden: Tensor) -> None:
         )
     if head.weight.device != hidden.device:
         raise ValueError(f"head is on device {head.weight.device}, but its input is on {hidden.device}")
+    if _can_fuse(head, hidden):
+        resolve_logits_dtype(hidden, head.weight)
 
 
 def _is_unwrapped_linear(head: Head) -> TypeGuard[nn.Linear]:

@@ -177,6 +177,16 @@ _op = register_op(
 )
 
 
+def resolve_logits_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """Returns the dtype of F.linear(hidden, weight), and raises if that call would reject their dtypes."""
+    device_type = hidden.device.type
+    if weight.dtype != torch.float64 and device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    if hidden.dtype != weight.dtype:
+        raise TypeError(f"head has dtype {weight.dtype}, but the hidden states have {hidden.dtype}")
+    return weight.dtype
+
+
 def compute_linear_losses(
     hidden: Tensor,
     weight: Tensor,
@@ -190,11 +200,7 @@ def compute_linear_losses(
 
     `hidden` is [N, H] and must be finite where `mask` is False. `scale` is [N] and gets no gradient.
     """
-    dtype, device_type = weight.dtype, hidden.device.type
-    if dtype != torch.float64 and device_type != "meta" and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-    elif hidden.dtype != dtype:
-        raise TypeError(f"head has dtype {dtype}, but the hidden states have {hidden.dtype}")
+    dtype = resolve_logits_dtype(hidden, weight)
     data, x_t, is_cross_entropy = token_losses.prepare_tokens(data, x_t, len(weight))
     is_summed = scale is not None and torch.is_grad_enabled()
     needs_gradients = [is_summed and x is not None and x.requires_grad for x in (hidden, weight, bias)]

@@ -46,6 +46,15 @@ def _validate_order(order: str, block_size: int | None, mask_token: int | None, 
     return True
 
 
+def _check_model_output(name: str, output: Tensor, tokens_name: str, tokens: Tensor) -> None:
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"{name} must be a tensor, or an object with the attribute logits (without head) or "
+            f"last_hidden_state (with head); got {validation.describe_type(output)}"
+        )
+    check_logits(name, output, tokens_name, tokens)
+
+
 @torch.no_grad()
 def sample(
     model: Model,
@@ -137,7 +146,7 @@ def sample(
         guided=guidance is not None,
         uncond=uncond,
         uncond_kwargs=uncond_kwargs,
-        check_output=check_logits,
+        check_output=_check_model_output,
         output_attributes=("logits" if head is None else "last_hidden_state", "sample"),
     )
     rule: OrderedDecoder | MarkovChain

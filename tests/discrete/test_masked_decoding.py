@@ -2,6 +2,7 @@
 
 import math
 import types
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -170,6 +171,19 @@ def test_any_token_shape(shape):
     options = {"mask_token": 2, "order": "confidence", "block_size": 3}
     result = sample(lambda x, t: torch.randn(*x.shape, 2), torch.full(shape, 2), steps=2, **options)
     assert result.shape == shape and (result < 2).all()
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [
+        (torch.ones(1, 4, 6).bfloat16(), "head has dtype torch.float32, but the hidden states have"),
+        (SimpleNamespace(logits=torch.ones(1, 4, 20)), r"last_hidden_state \(with head\)"),
+    ],
+    ids=["dtype", "logits"],
+)
+def test_output_that_the_head_cannot_take_raises(output, message):
+    with pytest.raises(TypeError, match=message):
+        sample(lambda x, t: output, torch.full((1, 4), MASK), steps=2, mask_token=MASK, head=nn.Linear(6, 20))
 
 
 def test_head_of_the_wrong_width_raises():
