@@ -11,6 +11,12 @@ from bench.harness import COPY, OURS, Target
 from tests.helpers.subprocesses import run_python
 
 
+@pytest.fixture(autouse=True)
+def hide_xdist_worker(monkeypatch):
+    """pytest-benchmark times nothing in a process that inherits this variable."""
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+
+
 def read_page(directory):
     (path,) = directory.glob("*/*.md")
     return re.sub(" +", " ", path.read_text())

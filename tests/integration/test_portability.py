@@ -36,14 +36,19 @@ def test_threads_get_the_same_values():
         assert list(pool.map(run_workload, [*range(12)] * 4)) == expected * 4
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_child_processes_get_the_same_values(method):
-    if method == "fork" and torch.cuda.is_available():
-        pytest.skip("torch's autograd refuses to run in a fork once it has started its GPU threads")
+def compare_with_child_process(method):
     expected = [run_workload(0), run_workload(1)]
     with multiprocessing.get_context(method).Pool(1) as pool:
         assert pool.map_async(run_workload, [0, 1]).get(timeout=100) == expected
+
+
+def test_spawned_process_gets_the_same_values():
+    compare_with_child_process("spawn")
+
+
+def test_forked_process_gets_the_same_values():
+    """The parent is a new process, since autograd refuses to run in a fork after its threads start."""
+    run_python("-c", f"import {__name__} as module; module.compare_with_child_process('fork')")
 
 
 def interpolate_batch(rows):
