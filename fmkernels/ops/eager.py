@@ -10,7 +10,7 @@ from fmkernels.ops import routing, validation
 from fmkernels.ops.autograd import DifferentiablePlan
 from fmkernels.ops.operands import is_unsaveable, to_saveable
 from fmkernels.ops.plan import Plan
-from fmkernels.ops.results import Operands, Outputs
+from fmkernels.ops.results import Operands, Outputs, get_result_dtypes
 from fmkernels.ops.tracing import is_addressable
 
 type Runner = Callable[[list], Sequence[Tensor]]
@@ -67,7 +67,10 @@ def prepare_runner(program: Program, operands: Operands, out: Outputs, run: Call
     if needs_gradient and any(is_unsaveable(operands[name]) for name in program.roles):
         runner = _add_inference_copy(program, run)
     elif backend == "reference" or not all(map(is_addressable, values)):
-        runner = _add_output_copy(lambda operands, out: routing.run_with_torch_ops(program, operands, out))
+        shape, dtypes = shape_reference.shape, get_result_dtypes(program, operands, out)
+        runner = _add_output_copy(
+            lambda operands, out: routing.run_with_torch_ops(program, operands, shape, device, dtypes)
+        )
     elif names := [
         name for name, x in zip(program.roles, values) if routing.to_kernel_operand(x, device) is not x
     ]:

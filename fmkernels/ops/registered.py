@@ -26,7 +26,7 @@ from fmkernels.ops.library import register_op
 from fmkernels.ops.operands import to_saveable
 from fmkernels.ops.plan import Plan
 from fmkernels.ops.plan_cache import find_plan, store_plan
-from fmkernels.ops.results import Operands, Outputs, allocate_results
+from fmkernels.ops.results import Operands, Outputs, allocate_results, get_result_dtypes
 
 _NUMBER_TYPES: Any = (int, float, torch.SymInt, torch.SymFloat)
 _MAX_MATERIALIZED_NOISE = 1 << 15
@@ -119,7 +119,8 @@ def _decompose_run(
         if routing.select_program_backend(program, operands, shape_reference) == "reference" or (
             backend is None and not program.has_components and _should_decompose(tensors[0], noise_shape)
         ):
-            return routing.run_with_torch_ops(program, operands)
+            shape, dtypes = shape_reference.shape, get_result_dtypes(program, operands)
+            return routing.run_with_torch_ops(program, operands, shape, shape_reference.device, dtypes)
     operands = {
         name: routing.to_kernel_operand(x, shape_reference.device)
         for name, x in operands.items()

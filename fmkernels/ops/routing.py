@@ -1,7 +1,6 @@
 """Selects the backend of a program, and runs it in plain PyTorch where no kernel can."""
 
 from collections.abc import Iterable, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -62,15 +61,19 @@ def check_outputs_overlap(operands: Operands, out: Outputs) -> None:
             )
 
 
-def run_with_torch_ops(program: Program, operands: Operands, out: Outputs = ()) -> list[Tensor]:
-    """Runs `program` op by op. Lazy noise comes from the current backend, so all ops agree on it."""
-    shape_reference = validation.check_operands(program, operands)
+def run_with_torch_ops(
+    program: Program, operands: Operands, shape: torch.Size, device: torch.device, dtypes: list[torch.dtype]
+) -> list[Tensor]:
+    """Runs `program` op by op, on operands that have a validated signature.
+
+    Lazy noise comes from the current backend, so all ops agree on it.
+    """
     materialized = {}
     for name, role in program.roles.items():
         value = operands[name]
         if role == "time":
+            validation.check_time_type(name, value)
             validation.check_time_range(name, value)
         is_loaded_noise = isinstance(value, LazyNoise) and name in program.loaded_inputs
         materialized[name] = value.tensor() if is_loaded_noise else value
-    dtypes = get_result_dtypes(program, operands, out)
-    return evaluate_program(program, materialized, cast(Tensor, shape_reference), dtypes)
+    return evaluate_program(program, materialized, shape, device, dtypes)
