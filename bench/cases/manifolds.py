@@ -166,7 +166,7 @@ CASES = [
         GEODESIC,
         build_geodesic_workload,
         "Sphere",
-        [(512, 3), (100_000, 3), (4096, 256)],
+        [(512, 3), (100_000, 3), (4096, 16), (4096, 256)],
         baselines=(META, EAGER),
     ),
     *make_cases(GEODESIC, build_geodesic_workload, "PoincareBall", [(4096, 2), (4096, 64)], CPU),

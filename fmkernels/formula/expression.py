@@ -13,6 +13,7 @@ class Expr:
     __slots__ = ("args", "op")
 
     def __init__(self, op: str, *args: Any) -> None:
+        """`args` is (name, role, component shape) for an input, a constant's value, or else expressions."""
         self.op = op
         self.args = args
 
@@ -145,6 +146,11 @@ def detach(value: Expr) -> Expr:
 def row_sum(value: Expr) -> Expr:
     """Sums each row of [N, D] fields. A program that has one must go through `rows.split_passes`."""
     return Expr("row_sum", value)
+
+
+def row_element(value: Expr, index: int) -> Expr:
+    """Reads element 0 or 1 of each row of `value`, which must not depend on a `row_sum`."""
+    return Expr("row_element", value, to_expr(index))
 
 
 def sqrt(value: Expr) -> Expr:

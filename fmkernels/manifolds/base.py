@@ -8,7 +8,13 @@ from torch import Tensor
 from fmkernels import backends
 from fmkernels.manifolds import launch, programs, step_programs
 from fmkernels.manifolds.builder import POINT_MASK, GeometrySpec, PointProgram
-from fmkernels.manifolds.geometry import MAX_COMPONENT_COUNT, ROWS, TOLERANCE, Geometry
+from fmkernels.manifolds.geometry import (
+    MAX_COMPONENT_COUNT,
+    MAX_FLOAT64_COMPONENT_COUNT,
+    ROWS,
+    TOLERANCE,
+    Geometry,
+)
 from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.results import Operands
@@ -32,6 +38,13 @@ def get_vector_size(length: int) -> int:
         if length == size:
             return size
     return ROWS
+
+
+def _make_spec(
+    geometry_type: type[Geometry], size: int, dtype: torch.dtype, counts_invalid: bool
+) -> GeometrySpec:
+    uses_rows = dtype is torch.float64 and size > MAX_FLOAT64_COMPONENT_COUNT
+    return GeometrySpec(geometry_type, ROWS if uses_rows else size, dtype, counts_invalid)
 
 
 class Manifold:
@@ -123,10 +136,8 @@ class Manifold:
         validation.check_dtype(dtype)
         geometry_type, size, _ = self._select_geometry("the result", shape)
         like = torch.empty((), dtype=torch.promote_types(dtype, torch.float32), device=device)
-        spec, random = (
-            GeometrySpec(geometry_type, size, like.dtype, False),
-            self._draw_random(shape, like, generator),
-        )
+        spec = _make_spec(geometry_type, size, like.dtype, False)
+        random = self._draw_random(shape, like, generator)
         return self._make_points(spec, programs.build_uniform_program(spec, dtype), {"random": random})
 
     # The following methods serve GeodesicPath and the sampler.
@@ -152,7 +163,7 @@ class Manifold:
             and backends.forced_backend.name != "triton"
             and get_readable_values(x) is not None
         )
-        return GeometrySpec(geometry_type, size, dtype, counts_invalid)
+        return _make_spec(geometry_type, size, dtype, counts_invalid)
 
     def run_program(self, spec: GeometrySpec, program: PointProgram, operands: Operands) -> Sequence[Tensor]:
         """Returns the results of `program`. Raises ValueError for an invalid point that the host can read."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fmkernels.backends import forced_backend
 from fmkernels.formula import Expr, coefficient, detach, less, remainder, round_to_integer
 from fmkernels.manifolds.base import Manifold
 from fmkernels.manifolds.geometry import Geometry
@@ -47,12 +48,32 @@ class TorusGeometry(EuclideanGeometry):
         return random * _PERIOD
 
 
+def _has_nothing_to_fuse(x: Tensor, other: Tensor) -> bool:
+    """Whether the tensors are valid, and need no broadcast or conversion, so that one torch op suffices."""
+    return (
+        type(x) is type(other) is Tensor
+        and x.dtype is other.dtype in (torch.float32, torch.float64)
+        and x.layout is other.layout is torch.strided
+        and not (x.is_nested or other.is_nested or forced_backend.name)
+        and x.shape == other.shape
+        and x.device == other.device
+    )
+
+
 class Euclidean(Manifold):
     """Ordinary space, as a factor of a product such as SE(3).
 
     >>> fm.manifolds.Euclidean().log(torch.tensor([1.0]), torch.tensor([5.0]))
     tensor([4.])
     """
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """Returns x + u."""
+        return x + u if _has_nothing_to_fuse(x, u) else super().exp(x, u)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """Returns y - x."""
+        return y - x if _has_nothing_to_fuse(x, y) else super().log(x, y)
 
     def _select_geometry(self, name: str, shape: Sequence[int]) -> tuple[type[Geometry], int, int]:
         return EuclideanGeometry, 0, 0

@@ -12,8 +12,11 @@ from fmkernels.ops.scalars import is_zero, nan_where
 TOLERANCE = 0.02
 """The largest deviation of a valid point from its manifold: about five times the rounding error of bf16."""
 
-MAX_COMPONENT_COUNT = 8
+MAX_COMPONENT_COUNT = 16
 """A longer vector is processed as a row, in several passes, which keeps the programs short."""
+
+MAX_FLOAT64_COMPONENT_COUNT = 8
+"""The limit is lower in float64, where each operation on each component is a separate torch op."""
 
 ROWS = -1
 """The `size` of a geometry whose vectors are rows."""

@@ -1,5 +1,6 @@
 """Runs a program on the points of a manifold, and finds the invalid ones where the host can read them."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -7,13 +8,13 @@ from torch import Tensor
 
 from fmkernels import backends
 from fmkernels.formula import formula
-from fmkernels.formula.rows import get_result_name
+from fmkernels.formula.rows import PREFIX_LENGTH, PREFIX_SUFFIX, get_result_name
 from fmkernels.manifolds.builder import GeometrySpec, PointProgram, ProgramBuilder
 from fmkernels.manifolds.geometry import AXIS_NAMES, ROWS
 from fmkernels.ops import run, validation
 from fmkernels.ops.operands import align_left
 from fmkernels.ops.results import Operands
-from fmkernels.ops.tracing import get_readable_values
+from fmkernels.ops.tracing import get_readable_values, needs_dispatcher
 
 
 def _to_rows(spec: GeometrySpec, program: PointProgram, operands: Operands) -> dict[str, Tensor]:
@@ -37,14 +38,40 @@ def _to_rows(spec: GeometrySpec, program: PointProgram, operands: Operands) -> d
     return rows
 
 
+def _make_axes(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    """Returns the fields of `shape` whose rows are coordinate axes."""
+    axes = torch.eye(2, shape[1], dtype=dtype, device=device)
+    return dict(zip(AXIS_NAMES, axes.expand(shape[0], -1, -1).unbind(1)))
+
+
+@functools.lru_cache(maxsize=64)
+def _get_cpu_axes(shape: torch.Size, dtype: torch.dtype) -> dict[str, Tensor]:
+    with torch.inference_mode(False):  # A later call may save them for its backward pass.
+        return _make_axes(shape, dtype, torch.device("cpu"))
+
+
+def _make_row_input(name: str, values: dict[str, Tensor], rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Adds the operand `name`, which is a coordinate axis or the prefix of a field, to `values`."""
+    source_name = name.removesuffix(PREFIX_SUFFIX)
+    if source_name in AXIS_NAMES and source_name not in values:
+        if rows.is_cpu and not needs_dispatcher(rows):
+            values.update(_get_cpu_axes(rows.shape, dtype))
+        else:
+            values.update(_make_axes(rows.shape, dtype, rows.device))
+    if name != source_name:
+        values[name] = values[source_name][:, :PREFIX_LENGTH]
+    return values[name]
+
+
 def _run_row_passes(spec: GeometrySpec, program: PointProgram, operands: Operands) -> list[Tensor]:
-    name = program.field_names[0]
-    values, shape = _to_rows(spec, program, operands), operands[name].shape
+    values, shape = _to_rows(spec, program, operands), operands[program.field_names[0]].shape
+    rows = values[program.field_names[0]]
     for row_pass in program.passes:
-        if AXIS_NAMES[0] in row_pass.input_names and AXIS_NAMES[0] not in values:
-            axes = torch.eye(2, shape[-1], dtype=spec.dtype, device=operands[name].device)
-            values.update(zip(AXIS_NAMES, axes.expand(values[name].shape[0], 2, shape[-1]).unbind(1)))
-        results = run(row_pass.program, {name: values[name] for name in row_pass.input_names})
+        inputs = {
+            name: values[name] if name in values else _make_row_input(name, values, rows, spec.dtype)
+            for name in row_pass.input_names
+        }
+        results = run(row_pass.program, inputs)
         values.update(zip(row_pass.result_names, results))
     outputs = []
     for index in range(program.result_count + (spec.counts_invalid and bool(program.checked_names))):

@@ -34,28 +34,26 @@ class SphereGeometry(UnitVectorGeometry):
     def _find_great_circle(self, x: Vector, y: Vector) -> _GreatCircle:
         """Orthogonalizes `y` against `x` twice."""
         # The first time starts from y - x or y + x, which is exact where y is near x or near its antipode.
-        squared_norm, difference_dot, sum_dot = x.dot(x), (y - x).dot(x), (y + x).dot(x)
-        dot = 0.5 * (difference_dot + sum_dot)
+        squared_norm, difference_dot = x.dot(x), (y - x).dot(x)
+        dot = difference_dot + squared_norm
         is_obtuse = less(dot, 0)
-        # The second time removes any multiple of x, so this weight needs no gradient.
-        weight = detach(select(is_obtuse, sum_dot, difference_dot) / squared_norm)
+        # The second time removes any multiple of x, so this weight needs no gradient and can be inexact.
+        weight = detach(difference_dot / squared_norm + 2 * is_obtuse)
         tangent = (y + x * (2 * is_obtuse - 1)) - x * weight
+        tangent_dot = x.dot(tangent)
+        squared_sine = tangent.dot(tangent) - tangent_dot / squared_norm * tangent_dot
 
         # Every direction leads to an antipode. The choice is coordinate axis 0, or axis 1 if x is near that.
-        squared_sine = tangent.dot(tangent)
         is_antipode = is_obtuse * less(squared_sine, self.limits.eps**2)
-        axes = self.make_axis(0), self.make_axis(1)
-        uses_axis_1 = is_antipode * less(0.7, abs(x.dot(axes[0])))
-        axis_weights = is_antipode - uses_axis_1, uses_axis_1
-        direction = tangent * (1 - is_antipode) + axes[0] * axis_weights[0] + axes[1] * axis_weights[1]
-        direction_dot = Vector([1 - is_antipode, *axis_weights]).dot(
-            Vector(x.dot(v) for v in (tangent, *axes))
-        )
-        projection = direction_dot / squared_norm
-        squared_length = maximum(select(is_antipode, 1, squared_sine) - projection * direction_dot, 0)
+        uses_axis_1 = is_antipode * less(0.7, abs(x.get_component(0)))
+        uses_axis_0, uses_tangent = is_antipode - uses_axis_1, 1 - is_antipode
+        direction = tangent * uses_tangent + self.make_axis(0) * uses_axis_0 + self.make_axis(1) * uses_axis_1
+        axis_dot = uses_axis_0 * x.get_component(0) + uses_axis_1 * x.get_component(1)
+        projection = (uses_tangent * tangent_dot + axis_dot) / squared_norm
+        squared_length = maximum(select(is_antipode, 1 - projection * axis_dot, squared_sine), 0)
 
         x_scale, length = 1 / sqrt(squared_norm), self.compute_smooth_norm(squared_length)
-        angle = atan2(where(1 - is_antipode, length), dot * x_scale)
+        angle = atan2(where(uses_tangent, length), dot * x_scale)
         return _GreatCircle(x, direction, x_scale, projection, 1 / length, angle)
 
     def exp(self, x: Vector, u: Vector) -> Vector:

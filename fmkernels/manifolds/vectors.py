@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
-from fmkernels.formula import Expr, less, row_sum, select, sqrt
+from fmkernels.formula import Expr, less, row_element, row_sum, select, sqrt
 from fmkernels.formula.expression import is_constant, to_expr
 
 
@@ -41,6 +41,9 @@ class Vector:
     def sum(self) -> Expr:
         return sum(self.components[1:], self.components[0])
 
+    def get_component(self, index: int) -> Expr:
+        return self.components[index]
+
     def dot(self, other: "Vector") -> Expr:
         return self.apply(_multiply, other).sum()
 
@@ -58,6 +61,9 @@ class RowVector(Vector):
 
     def sum(self) -> Expr:
         return row_sum(self.components[0])
+
+    def get_component(self, index: int) -> Expr:
+        return row_element(self.components[0], index)
 
 
 def compute_norm(squared_norm: Expr) -> Expr:

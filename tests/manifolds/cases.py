@@ -45,7 +45,7 @@ CASES = {
     "quaternion": ManifoldCase(fm.manifolds.SO3(), (4,)),
     "matrix": ManifoldCase(fm.manifolds.SO3(), (3, 3)),
     "ball": ManifoldCase(fm.manifolds.PoincareBall(0.7), (3,)),
-    "hyperball": ManifoldCase(fm.manifolds.PoincareBall(2.0), (12,)),
+    "hyperball": ManifoldCase(fm.manifolds.PoincareBall(2.0), (18,)),
 }
 BALL_NAMES = ["ball", "hyperball"]
 CURVED_CASES = {name: case for name, case in CASES.items() if name not in ["torus", *BALL_NAMES]}

@@ -188,3 +188,40 @@ def test_fp32_distance_keeps_its_relative_precision(name, distance):
     x, y = x.float(), y.float()
     expected = geodesics.compute_distance(manifold, x.double(), y.double())
     assert (manifold.distance(x, y) - expected).abs().max() < 1e-6 * distance
+
+
+@pytest.mark.parametrize("size", [3, 16, 20])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_log_at_a_rescaled_antipode_heads_toward_a_coordinate_axis(size, dtype):
+    axes = torch.eye(size, dtype=dtype)
+    expected = math.pi * axes[[1] + [0] * (size - 1)]
+    for x_norm, y_norm in [(1, 1), (0.99, 1.01), (1.013, 0.987)]:
+        assert_close(SPHERE.log(x_norm * axes, -y_norm * axes), expected)
+
+
+@pytest.mark.parametrize("size", [3, 16, 20])
+def test_log_at_a_tiny_angle_is_precise_for_different_norms(size):
+    x = torch.zeros(200, size)
+    x[:, 0], x[:, 1:] = 1 - 0.01 * torch.rand(200), 1e-4 * torch.randn(200, size - 1)
+    y = 1.01 * x
+    assert_close(SPHERE.log(x, y).double(), SPHERE.log(x.double(), y.double()), rtol=0, atol=1e-15)
+
+
+def test_rows_are_differentiable_after_a_call_in_inference_mode():
+    x, y = SPHERE.sample_uniform((2, 3, 23), dtype=torch.float64)
+    with torch.inference_mode():
+        SPHERE.log(x, y)
+    assert torch.autograd.gradcheck(SPHERE.log, (x.requires_grad_(), y.requires_grad_()), fast_mode=True)
+
+
+def test_euclidean_maps_promote_broadcast_and_validate():
+    euclidean, (x, y) = fm.manifolds.Euclidean(), torch.randn(2, 4, 3)
+    for other in (y, y[0], y.double(), y.bfloat16()):
+        assert_close(euclidean.exp(x, other), (x + other).float(), rtol=0, atol=0)
+        assert_close(euclidean.log(x, other), other - x, rtol=0, atol=0)
+    assert euclidean.log(x.bfloat16(), y.bfloat16()).dtype == torch.float32
+    with pytest.raises(ValueError, match="y has shape"):
+        euclidean.log(x, y[:2])
+    for invalid in (x.long(), x.to_sparse()):
+        with pytest.raises(TypeError, match="must be a"):
+            euclidean.exp(invalid, invalid)

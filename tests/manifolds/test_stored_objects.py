@@ -1,4 +1,4 @@
-"""format_2/ holds geodesic paths, `FlowMatching` objects and an exported program that commit aa9fb15 saved."""
+"""format_2/ holds geodesic paths, `FlowMatching` objects and an exported program, saved at aa9fb15."""
 
 from pathlib import Path
 
