@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, cast
+from typing import cast
 
 from torch.compiler import is_dynamo_compiling
 
@@ -11,26 +11,25 @@ from fmkernels.formula.graph import Program
 from fmkernels.formula.serialization import deserialize, serialize
 
 
-def _flatten_option(option: Any) -> tuple[type | None, object]:
+def _flatten_option(option: object) -> tuple[type | None, object]:
     """Returns (constructor, literal), since a constant function takes only literals and classes."""
     if isinstance(option, Program):
         return Program, serialize(option)
-    is_named_tuple = isinstance(option, tuple) and type(option) is not tuple
-    return (type(option), tuple(option)) if is_named_tuple else (None, option)
+    if isinstance(option, tuple) and type(option) is not tuple:
+        return type(option), tuple(option)
+    return None, option
 
 
-def _unflatten_option(constructor: type | None, literal: Any) -> Any:
-    if constructor is None:
-        return literal
-    return deserialize(literal) if constructor is Program else constructor(*literal)
+def _unflatten_option(constructor: type | None, literal: object) -> object:
+    if constructor is Program and isinstance(literal, str):
+        return deserialize(literal)
+    return constructor(*literal) if constructor is not None and isinstance(literal, tuple) else literal
 
 
-def _serialize_programs(result: Any) -> Any:
+def _serialize_programs(result: object) -> object:
     """torch.compile cannot hold a `Program` as a constant, and only passes it on to a torch.library op."""
-    if hasattr(result, "_fields"):
-        return result._make(map(_serialize_programs, result))
     if isinstance(result, tuple):
-        return tuple(map(_serialize_programs, result))
+        return getattr(result, "_make", tuple)(map(_serialize_programs, result))
     return serialize(result) if isinstance(result, Program) else result
 
 

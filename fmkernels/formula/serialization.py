@@ -7,7 +7,6 @@ Version 1 is the list [roles, nodes, results], with other names for some ops, re
 
 import functools
 import json
-from typing import Any
 
 from fmkernels._torch_compat import mark_constant
 from fmkernels.formula.graph import (
@@ -42,7 +41,7 @@ def _encode(program: Program) -> str:
     return json.dumps({"version": FORMAT_VERSION, **content}, separators=(",", ":"))
 
 
-def _migrate_version_1(roles: dict, nodes: list, results: list) -> dict[str, Any]:
+def _migrate_version_1(roles: dict, nodes: list, results: list) -> dict[str, object]:
     kinds, dtypes = {"total": "sum", "per_sample": "sample_sum"}, {"": COMPUTE_DTYPE, "like": INPUT_DTYPE}
     return {
         "name": "elementwise",
@@ -55,10 +54,10 @@ def _migrate_version_1(roles: dict, nodes: list, results: list) -> dict[str, Any
     }
 
 
-def _decode_node(op: str, *rest: Any) -> Node:
+def _decode_node(op: str, *rest: str | float) -> Node:
     if op == "input":
-        return Node(op, name=rest[0])
-    return Node(op, value=rest[0]) if op == "constant" else Node(op, rest)
+        return Node(op, name=str(rest[0]))
+    return Node(op, value=float(rest[0])) if op == "constant" else Node(op, tuple(map(int, rest)))
 
 
 @functools.cache

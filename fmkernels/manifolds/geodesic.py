@@ -1,6 +1,6 @@
 """The path that follows a manifold's geodesics."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -18,27 +18,31 @@ from fmkernels.paths import LINEAR, Path, ScheduledPath
 from fmkernels.paths.base import is_endpoint, validate_affine_path
 from fmkernels.paths.conversion import compute_conversion_weights
 from fmkernels.paths.masking import to_mask_tensor
-from fmkernels.paths.spec import LoweredPath
+from fmkernels.paths.spec import LoweredSchedule
 
-type Factors[Value] = Value | Sequence[Value] | Mapping[Any, Value]
-"""One value, or one for each factor of a product."""
+type Factors[Value] = Value | tuple[Value, ...] | list[Value] | Mapping[Any, Value]
+"""One value, or one for each factor of a product. `Mapping` is invariant in its key type, hence `Any`."""
 
 _PREDICTIONS = ("velocity", "data")
+_PRODUCT_MESSAGE = "path is on a product of manifolds; pass one factor, path[key], with its tensors"
 
 
-def _get_keys(factors: object) -> list[Any] | None:
+def _get_keys(factors: object) -> Sequence[Hashable] | None:
     """Returns the keys or indices of a container, and None for a single value."""
     if isinstance(factors, Mapping):
         return list(factors)
     return list(range(len(factors))) if isinstance(factors, (tuple, list)) else None
 
 
-def _get_values(factors: Any) -> list[Any]:
-    keys = _get_keys(factors)
-    return [factors] if keys is None else [factors[key] for key in keys]
+def _get_values[Value](factors: Factors[Value]) -> list[Value]:
+    if isinstance(factors, Mapping):
+        return list(factors.values())
+    return list(factors) if isinstance(factors, (tuple, list)) else [factors]
 
 
-def _map_factors(function: Callable[[Any], Path], factors: Any) -> Factors[Path]:
+def _map_factors[Value, Mapped](
+    function: Callable[[Value], Mapped], factors: Factors[Value]
+) -> Factors[Mapped]:
     if isinstance(factors, Mapping):
         return {key: function(value) for key, value in factors.items()}
     return tuple(map(function, factors)) if isinstance(factors, (tuple, list)) else function(factors)
@@ -81,7 +85,7 @@ class GeodesicPath(Path):
             expected = "one path" if keys is None else f"one path, or a path for each of the factors {keys}"
             raise ValueError(f"path must be {expected}; got paths for {path_keys}")
         self.manifold = manifold
-        self.base_path: Any = _map_factors(validate_affine_path, path)
+        self.base_path: Factors[ScheduledPath] = _map_factors(validate_affine_path, path)
         self.is_reversed, *other_directions = [factor.is_reversed for factor in _get_values(path)]
         if any(is_reversed != self.is_reversed for is_reversed in other_directions):
             raise ValueError(
@@ -114,10 +118,13 @@ class GeodesicPath(Path):
 
     def get_single_manifold(self) -> Manifold:
         if not isinstance(self.manifold, Manifold):
-            raise ValueError(
-                "path is on a product of manifolds; pass one factor, path[key], with its tensors"
-            )
+            raise ValueError(_PRODUCT_MESSAGE)
         return self.manifold
+
+    def get_single_base_path(self) -> ScheduledPath:
+        if not isinstance(self.base_path, ScheduledPath):
+            raise ValueError(_PRODUCT_MESSAGE)
+        return self.base_path
 
     def validate_endpoints(
         self, noise: Tensor | LazyNoise, data: Tensor, z: Tensor | LazyNoise | None, *others: Tensor
@@ -141,15 +148,16 @@ class GeodesicPath(Path):
             )
         return t.reshape(t.shape[: len(batch_shape)])
 
-    def lower_progress(self, spec: GeometrySpec, t: Tensor | float, like: Tensor) -> LoweredPath:
+    def lower_progress(self, spec: GeometrySpec, t: Tensor | float, like: Tensor) -> LoweredSchedule:
         """Returns the spec and the operands of kappa, for a result of `to_point_times`."""
+        base_path = self.get_single_base_path()
         like = like if spec.dtype is torch.float32 else like.new_empty((), dtype=spec.dtype)
         if not (is_compiling() and isinstance(t, Tensor) and t.is_cpu):
-            return self.base_path.lower_schedule(t, like)
+            return base_path.lower_schedule(t, like)
         # A compiled graph gives NaN for an invalid time on every path, but the CPU kernel would raise.
         validation.check_time_type("t", t)
         t = torch.where((t >= 0) & (t <= 1), t, torch.nan)
-        path_spec, operands = ScheduledPath.lower_schedule(self.base_path, t, like)
+        path_spec, operands = ScheduledPath.lower_schedule(base_path, t, like)
         return path_spec, {**operands, "t": 0.5, "d_alpha": operands["d_alpha"] + (t - t).detach()}
 
     def evaluate(
@@ -179,7 +187,7 @@ class GeodesicPath(Path):
                 "For the other predictions, path must have the form alpha(t) data + beta(t) noise"
             )
         check_tensor("value", value)
-        spec, base_path = self.get_single_manifold().get_spec("x_t", x_t, value), self.base_path
+        spec, base_path = self.get_single_manifold().get_spec("x_t", x_t, value), self.get_single_base_path()
         path_spec, operands = self.lower_progress(spec, self.to_point_times(t, x_t), x_t)
         if is_endpoint(t):  # This raises if the conversion is undefined, also for tensor coefficients.
             compute_conversion_weights(base_path.to_convex_schedule(base_path.schedule(t)), source, to)

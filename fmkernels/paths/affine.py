@@ -14,7 +14,7 @@ from fmkernels.ops.results import Operand
 from fmkernels.ops.scalars import divide, get_math_module
 from fmkernels.ops.validation import check_time_type, validate_number
 from fmkernels.paths.base import Coefficient, Path, Schedule, ScheduledPath, UnitSchedule
-from fmkernels.paths.spec import LoweredPath, PathSpec
+from fmkernels.paths.spec import LoweredPath, LoweredSchedule, PathSpec
 
 _HALF_PI = math.pi / 2
 
@@ -55,7 +55,7 @@ class LinearPath(ScheduledPath):
         check_time_type("t", t)
         return float(t)  # This schedule calls no `math` function, so torch.compile keeps the float symbolic.
 
-    def lower_schedule(self, t: Tensor | float, like: Tensor) -> LoweredPath:
+    def lower_schedule(self, t: Tensor | float, like: Tensor) -> LoweredSchedule:
         if not _is_evaluated_in_kernel(self, t):
             return super().lower_schedule(t, like)
         operands = {"t": t, "sigma_min": self.sigma_min} if self.sigma_min else {"t": t}

@@ -10,7 +10,7 @@ from fmkernels.ops import validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.tracing import can_read_values
 from fmkernels.paths.masking import replace_masked_times
-from fmkernels.paths.spec import LoweredPath, PathSpec
+from fmkernels.paths.spec import LoweredPath, LoweredSchedule, PathSpec
 
 PREDICTIONS = ("velocity", "data", "noise", "score")
 
@@ -48,7 +48,9 @@ class Path:
     blur: float | None = None  # This is the `sigma` of `blurred`.
     _arguments: tuple[str, ...] = ()  # The attributes that a subclass sets, for copying and for repr.
 
-    manifold: Any = None  # `GeodesicPath` sets it to a manifold, or to a tuple or dict of them.
+    # `GeodesicPath` sets it to a manifold, or to a tuple or dict of them. With a union type, mypy would
+    # reject a caller's `path.manifold.exp(x, u)`.
+    manifold: Any = None
 
     def reversed(self) -> Self:
         """Swaps the direction of time, to noise at t=1 as in SD3, FLUX and diffusers. Every path has this.
@@ -191,7 +193,7 @@ class ScheduledPath(Path):
                     f"the score is infinite at t={t}, where x_t has no noise; use a t inside (0, 1)"
                 )
 
-    def lower_schedule(self, t: Tensor | float, like: Tensor) -> LoweredPath:
+    def lower_schedule(self, t: Tensor | float, like: Tensor) -> LoweredSchedule:
         """Returns the spec and the coefficient operands of alpha and beta, for fields such as `like`."""
         return _COEFFICIENTS_SPEC, {"t": t, **self._compute_coefficients(self.prepare_time(t, like))}
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,17 +17,16 @@ from fmkernels.paths.spec import LoweredPath, PathSpec
 _ENDPOINT_OFFSET = 2.0**-24
 
 
-def evaluate_with_derivative(function: Callable[[Tensor], Any], t: Tensor) -> Any:
+def evaluate_with_derivative[Value](function: Callable[[Tensor], Value], t: Tensor) -> tuple[Value, Value]:
     """Returns function(t), and its Jacobian-vector product with a tangent of ones."""
     t = to_saveable(t).contiguous()
-    if torch.compiler.is_compiling() or is_functorch_active():
-        return torch.func.jvp(function, (t,), (torch.ones_like(t),))
-    if torch.is_inference_mode_enabled():  # There, torch 2.11 silently returns derivatives of zero.
-        with torch.inference_mode(False), torch.no_grad():
-            return evaluate_with_derivative(function, t.clone())
-    if is_forward_ad_active():  # Dual levels do not nest.
-        return torch.autograd.functional.jvp(function, t, torch.ones_like(t), create_graph=True)
-    return torch.func.jvp(function, (t,), (torch.ones_like(t),))
+    if not (torch.compiler.is_compiling() or is_functorch_active()):
+        if torch.is_inference_mode_enabled():  # There, torch 2.11 silently returns derivatives of zero.
+            with torch.inference_mode(False), torch.no_grad():
+                return evaluate_with_derivative(function, t.clone())
+        if is_forward_ad_active():  # Dual levels do not nest.
+            return torch.autograd.functional.jvp(function, t, torch.ones_like(t), create_graph=True)
+    return torch.func.jvp(function, (t,), (torch.ones_like(t),))[:2]
 
 
 def _to_time_tensor(t: Tensor | float, like: Tensor) -> Tensor:

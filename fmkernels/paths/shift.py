@@ -1,5 +1,7 @@
 """The timestep shift of SD3 and FLUX."""
 
+from typing import overload
+
 import torch
 from torch import Tensor
 
@@ -28,7 +30,13 @@ def _build_program(is_reversed: bool) -> Program:
     return program(store(_compute_shifted_time(t, coefficient("shift"), is_reversed), t), name="shift_time")
 
 
-def shift_time(t: Tensor | float, shift: Tensor | float, path: Path | None) -> Coefficient:
+@overload
+def shift_time(t: float, shift: float, path: Path | None) -> float: ...
+@overload
+def shift_time(t: Tensor, shift: Tensor | float, path: Path | None) -> Tensor: ...
+@overload
+def shift_time(t: float, shift: Tensor, path: Path | None) -> Tensor: ...
+def shift_time(t: Tensor | float, shift: Tensor | float, path: Path | None) -> Tensor | float:
     """Maps the noise level s to shift s / (1 + (shift - 1) s). Both endpoints are exact fixed points.
 
     Args:
@@ -60,7 +68,11 @@ def shift_time(t: Tensor | float, shift: Tensor | float, path: Path | None) -> C
     return _compute_shifted_time(time, shift, path.is_reversed)
 
 
-def flux_shift(tokens: Tensor | int) -> Coefficient:
+@overload
+def flux_shift(tokens: int) -> float: ...
+@overload
+def flux_shift(tokens: Tensor) -> Tensor: ...
+def flux_shift(tokens: Tensor | int) -> Tensor | float:
     """Returns FLUX's shift exp(mu), where mu is linear in the token count: 0.5 at 256 and 1.15 at 4096.
 
     Args:

@@ -1,6 +1,10 @@
 """The properties of a path that select a program, as opposed to the values that are its operands."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from fmkernels.ops.results import Operand
 
 
 class PathSpec(NamedTuple):
@@ -22,5 +26,8 @@ class PathSpec(NamedTuple):
     is_loss_only: bool = False  # The operands are masked, so x_t and the target need their own pass.
 
 
-type LoweredPath = tuple[PathSpec, dict[str, Any]]
+type LoweredPath = tuple[PathSpec, dict[str, Operand]]
 """A spec, and the operands of the programs built from it. The first operand is a field."""
+
+type LoweredSchedule = tuple[PathSpec, dict[str, Tensor | float]]
+"""A spec, and the coefficients from which a program obtains the schedule."""

@@ -98,7 +98,7 @@ def compute_distance(manifold: Manifold, x: Tensor, y: Tensor) -> Tensor:
 def _compute_progress(path: GeodesicPath, t: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     """Returns kappa and its derivative, which broadcast with the tangent vectors at `points`."""
     t = t.reshape(t.shape[: len(path.manifold.get_tangent_shape(points.shape))])
-    kappa, _, d_kappa, _ = compute_schedule(path.base_path, t)
+    kappa, _, d_kappa, _ = compute_schedule(path.get_single_base_path(), t)
     return kappa, d_kappa + torch.zeros_like(t)
 
 

@@ -31,7 +31,7 @@ class CurvedFlow(Flow):
     def __init__(
         self, path: GeodesicPath, prediction: str, time_dtype: torch.dtype, device: torch.device
     ) -> None:
-        super().__init__(path.base_path, prediction, time_dtype, device)
+        super().__init__(path.get_single_base_path(), prediction, time_dtype, device)
         self.manifold = path.get_single_manifold()
 
     def _convert_schedule(self, schedule: Schedule, to: str) -> tuple[Weight, Weight]:

@@ -15,7 +15,7 @@ from fmkernels.manifolds.programs import build_residual, build_residual_program
 from fmkernels.ops import run, validation
 from fmkernels.ops.lazy import LazyNoise
 from fmkernels.ops.operands import align_left
-from fmkernels.ops.results import Operands
+from fmkernels.ops.results import Operand, Operands
 from fmkernels.paths.base import any_requires_grad
 from fmkernels.paths.masking import replace_masked_times
 from fmkernels.paths.spec import PathSpec
@@ -95,7 +95,7 @@ def compute_geodesic_loss(
     ):
         time = replace_masked_times(t.to(data.device), mask, terms_like, 0.5)
         schedule = {**path.lower_progress(spec, time, data)[1], "t": t}
-    operands = {"data": data, "noise": noise, **schedule}
+    operands: dict[str, Operand] = {"data": data, "noise": noise, **schedule}
 
     batch_rank = len(manifold.get_batch_shape("data", data.shape))
     can_fuse = spec.size != ROWS and batch_rank > 0 and weighting != "adaptive"

@@ -129,8 +129,8 @@ def flow_matching_loss(
         and isinstance(pred, Tensor)
         and is_default_linear(path, t)
     ):
-        operands = {"data": data, "noise": noise, "t": t, "pred": pred, "denominator": pred.numel()}
-        return run(_DEFAULT_PROGRAMS[path.is_reversed], operands)[0]
+        inputs = {"data": data, "noise": noise, "t": t, "pred": pred, "denominator": pred.numel()}
+        return run(_DEFAULT_PROGRAMS[path.is_reversed], inputs)[0]
     terms = make_terms_like(pred, data, path, prediction) if isinstance(path, GeodesicPath) else pred
     loss = validate_loss_options(
         terms, penalty, delta, weighting, power, weight, mask, reduction, denominator
