@@ -50,7 +50,7 @@ def _find_references(code: CodeType) -> _References:
     instructions = list(dis.get_instructions(code))
     global_names = [step.argval for step in instructions if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     return _References(
-        (*global_names, *(strings if "globals" in global_names else ())),
+        tuple(global_names),
         tuple(step.argval for step in instructions if step.opname == "IMPORT_NAME"),
         frozenset([*code.co_names, *code.co_freevars, *strings]),
     )
@@ -80,7 +80,10 @@ class ExecutedCode:
             return
         references = _find_references(code)
         self.attribute_names |= references.attribute_names
-        self.global_variables |= {(id(namespace), name): namespace for name in references.global_names}
+        names = references.global_names
+        if "globals" in names and not is_library(namespace):  # The code may compute a name.
+            names += tuple(name for name in namespace if not name.startswith("__"))
+        self.global_variables |= {(id(namespace), name): namespace for name in names}
         for name in references.imported_names:  # An import inside a function loads from sys.modules.
             package = namespace.get("__package__")
             for module_name in (name, name.partition(".")[0], f"{package}.{name}".rstrip(".")):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fmkernels._torch_compat import disable_torch_function, get_version
 from fmkernels.sampling.graphs import objects
-from fmkernels.sampling.graphs.executed_code import ExecutedCode
+from fmkernels.sampling.graphs.executed_code import ExecutedCode, is_library
 from fmkernels.sampling.graphs.objects import Identity
 from fmkernels.sampling.graphs.watchlist import Watchlist
 
@@ -135,12 +135,12 @@ class Snapshot:
             if not self._is_ignored(name):
                 self._add_child(name, value, name in names or name.startswith("__"))
 
-    def _add_variable(self, namespace: dict[str, object], name: str) -> None:
+    def _add_variable(self, namespace: dict[str, object], name: str, is_named: bool = True) -> None:
         if not self._is_ignored(name):
             self.watchlist.namespaces.append(namespace)
             self.watchlist.names.append(name)
             if name in namespace:
-                self._add_child(name, namespace[name])
+                self._add_child(name, namespace[name], is_named)
 
     def _describe(self, value: object) -> Hashable:
         if (description := objects.describe_scalar(value)) is not None:
@@ -257,9 +257,12 @@ class Snapshot:
         namespace = vars(module)
         if self._code and not objects.is_infrastructure(namespace.get("__name__")):
             self.watchlist.sized.append(namespace)  # A new variable may be one that the code names.
-            for name in sorted(self._code.attribute_names & namespace.keys()):
-                if not name.startswith("__"):
-                    self._add_variable(namespace, name)
+            for name, value in list(namespace.items()):
+                is_named = name in self._code.attribute_names
+                # The code may compute a name. Following imports too would reach every loaded package.
+                is_data = not (is_library(namespace) or issubclass(type(value), (type, types.ModuleType)))
+                if (is_named or is_data) and not name.startswith("__"):
+                    self._add_variable(namespace, name, is_named)
         return Identity(module)
 
     def _describe_tensor(self, tensor: Tensor) -> Hashable:

@@ -169,7 +169,15 @@ def create_new_variable_case():
     return lambda: getattr(module, "value", 1.0), set_value(module)
 
 
+def create_computed_variable_case(source):
+    module = types.ModuleType("config")
+    module.value, module.name, module.module = 1.0, "value", module
+    return eval(source, vars(module)), set_value(module)
+
+
 STATE_CASES = {
+    "computed module variable": lambda: create_computed_variable_case("lambda: getattr(module, name)"),
+    "computed global": lambda: create_computed_variable_case("lambda: globals()[name]"),
     "metaclass attribute": create_metaclass_case,
     "new module variable": create_new_variable_case,
     "enum attribute": create_enum_case,
