@@ -256,17 +256,22 @@ def get_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+global_state_lock = threading.RLock()
+"""Guards changes of torch's process-wide state, which overlapping threads would restore out of order."""
+
+
 @contextlib.contextmanager
 def _replace_attribute(owner: object, name: str, value: object) -> Iterator[None]:
-    original = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if original is None:
-            delattr(owner, name)  # The attribute was inherited.
-        else:
-            setattr(owner, name, original)
+    with global_state_lock:
+        original = vars(owner).get(name)
+        setattr(owner, name, value)
+        try:
+            yield
+        finally:
+            if original is None:
+                delattr(owner, name)  # The attribute was inherited.
+            else:
+                setattr(owner, name, original)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fmkernels._torch_compat import get_buffers, hook_all_modules, intercept_checkpoints
+from fmkernels._torch_compat import get_buffers, global_state_lock, hook_all_modules, intercept_checkpoints
 from fmkernels.attention.mode import ATTENTION_REPLACEMENTS, ReplacementMode
 from fmkernels.mean_flow.tangent_rules import REPLACEMENTS
 from fmkernels.ops.validation import FLOAT_DTYPES
@@ -83,6 +83,7 @@ class EagerCalls(contextlib.ExitStack):
     has_reentrant_checkpoint = False
 
     def __enter__(self) -> "EagerCalls":
+        self.enter_context(global_state_lock)
         self.enter_context(torch.compiler.set_stance("force_eager"))
         self.enter_context(intercept_checkpoints(self._wrap_checkpointed))
         return self

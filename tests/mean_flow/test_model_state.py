@@ -1,7 +1,9 @@
 """The JVP and the prediction come from the same function, and the extra model calls leave no trace."""
 
 import copy
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -236,3 +238,18 @@ def test_step_does_not_synchronize_and_can_be_captured_on_gpu():
         assert result.loss.isfinite() and 1 <= (result.r != result.t).sum() <= 2
         times.append(result.t.clone())
     assert not torch.equal(*times)
+
+
+def test_concurrent_losses_restore_the_state_of_torch():
+    """The thread that starts first also finishes first, so the calls cannot be nested."""
+    original_attributes = dict(vars(torch.utils.checkpoint))
+
+    def compute_loss(delay):
+        time.sleep(delay)
+        fm.mean_flow_loss(lambda x, r, t: time.sleep(0.05) or 2 * x, *torch.randn(2, 2, 3), 0.75, 0.25)
+
+    compute_loss(0)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(compute_loss, [0, 0.02]))
+    assert vars(torch.utils.checkpoint) == original_attributes
+    assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.zeros(())) == 1
