@@ -13,18 +13,13 @@ from fmkernels.ops.library import registered_ops
 
 DIRECTORY = Path(__file__).parent / "format_2"
 SCHEMAS = (DIRECTORY / "schemas.txt").read_text().splitlines()
-EMPTY_SUBGRAPH = pytest.mark.xfail(
-    torch.__version__.startswith("2.15."), reason="torch 2.15 cannot load an empty no_grad block", strict=True
-)
 
 
 def test_released_schemas_are_unchanged():
     assert set(SCHEMAS) <= {str(op._schema) for op in registered_ops.values()}
 
 
-@pytest.mark.parametrize(
-    "name", ["each_op", pytest.param("public_functions", marks=EMPTY_SUBGRAPH), "decomposed"]
-)
+@pytest.mark.parametrize("name", ["each_op", "public_functions", "decomposed"])
 def test_exported_program_gives_its_saved_values(name):
     saved, program = torch.load(DIRECTORY / "values.pt")[name], torch.export.load(DIRECTORY / f"{name}.pt2")
     if name == "each_op":
