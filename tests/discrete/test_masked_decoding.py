@@ -174,16 +174,19 @@ def test_any_token_shape(shape):
 
 
 @pytest.mark.parametrize(
-    ("output", "message"),
+    ("model", "message"),
     [
-        (torch.ones(1, 4, 6).bfloat16(), "head has dtype torch.float32, but the hidden states have"),
-        (SimpleNamespace(logits=torch.ones(1, 4, 20)), r"last_hidden_state \(with head\)"),
+        (
+            lambda x, t: torch.ones(1, 4, 6).bfloat16(),
+            "head has dtype torch.float32, but the hidden states have",
+        ),
+        (lambda x, t: SimpleNamespace(logits=torch.ones(1, 4, 20)), r"last_hidden_state \(with head\)"),
     ],
     ids=["dtype", "logits"],
 )
-def test_output_that_the_head_cannot_take_raises(output, message):
+def test_output_that_the_head_cannot_take_raises(model, message):
     with pytest.raises(TypeError, match=message):
-        sample(lambda x, t: output, torch.full((1, 4), MASK), steps=2, mask_token=MASK, head=nn.Linear(6, 20))
+        sample(model, torch.full((1, 4), MASK), steps=2, mask_token=MASK, head=nn.Linear(6, 20))
 
 
 def test_head_of_the_wrong_width_raises():
