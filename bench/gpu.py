@@ -98,7 +98,7 @@ def list_phases(args: argparse.Namespace, scratch_directory: str) -> list[Phase]
     timing.append(f"--records={args.output.with_suffix('.jsonl')}")
     case_timeout = {"PYTEST_ADDOPTS": "--timeout=45 --timeout-method=thread"}
     phases = [
-        Phase(50, [Stage("build", [python, "setup.py", "-q", "build_ext", "--inplace"])]),
+        Phase(0, [Stage("build", [python, "setup.py", "-q", "build_ext", "--inplace"])]),
         Phase(210, untimed_stages),
         Phase(220, [Stage("timings", [*timing, "--wall-only"], case_timeout)]),
         Phase(60, [Stage("profile", [*timing, "--gpu-only"], case_timeout)]),

@@ -28,7 +28,10 @@ class Stage:
 
 @dataclass
 class Phase:
-    """Stages that run side by side. `time_weight` is their relative share of the budget."""
+    """Stages that run side by side. `time_weight` is their relative share of the budget.
+
+    A phase of weight 0 is a prerequisite of the others. It may take any part of the budget.
+    """
 
     time_weight: float
     stages: Sequence[Stage]
@@ -80,12 +83,12 @@ def run_stage(stage: Stage, deadline: float, log: TextIO) -> StageResult:
 
 
 def run_phases(phases: Sequence[Phase], seconds: float, log_path: Path) -> Iterator[StageResult]:
-    """Yields each stage's result when it ends. The time that a phase leaves unused goes to the next."""
-    deadline = time.monotonic() - INTERRUPT_SECONDS
-    total_weight = sum(phase.time_weight for phase in phases)
+    """Yields each stage's result when it ends. The time that a phase leaves unused goes to the later ones."""
+    end = time.monotonic() + seconds - INTERRUPT_SECONDS
     with log_path.open("w", buffering=1) as log:
-        for phase in phases:
-            deadline += seconds * phase.time_weight / total_weight
+        for index, phase in enumerate(phases):
+            share = phase.time_weight / sum(x.time_weight for x in phases[index:]) if phase.time_weight else 1
+            deadline = end - (1 - share) * (end - time.monotonic())
             with ThreadPoolExecutor(len(phase.stages)) as pool:
                 futures = [pool.submit(run_stage, stage, deadline, log) for stage in phase.stages]
                 yield from (future.result() for future in as_completed(futures))

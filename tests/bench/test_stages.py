@@ -16,7 +16,7 @@ def make_stage(name, code):
 def test_later_phases_run_after_a_failure_or_timeout(tmp_path):
     hangs = "import subprocess; child = subprocess.Popen(['sleep', '600']); print(child.pid); child.wait()"
     phases = [
-        Phase(stages.INTERRUPT_SECONDS + 2, [make_stage("hangs", hangs)]),
+        Phase(3, [make_stage("hangs", hangs)]),
         Phase(
             100, [make_stage("fails", "raise ValueError('the cause')"), Stage("absent", ["no-such-program"])]
         ),
@@ -30,6 +30,14 @@ def test_later_phases_run_after_a_failure_or_timeout(tmp_path):
     assert not psutil.pid_exists(child_id) or psutil.Process(child_id).status() == psutil.STATUS_ZOMBIE
     log_lines = (tmp_path / "stages.log").read_text().splitlines()
     assert {f"[hangs] {child_id}", "[fails] ValueError: the cause", "[passes] a figure"} <= set(log_lines)
+
+
+def test_prerequisite_is_not_limited_to_a_share_of_the_budget(tmp_path):
+    phases = [
+        Phase(0, [make_stage("slow", "import time; time.sleep(1)")]),
+        Phase(1, [make_stage("next", "")]),
+    ]
+    assert [x.status for x in stages.run_phases(phases, 120, tmp_path / "stages.log")] == ["passed", "passed"]
 
 
 def test_stages_of_a_phase_run_side_by_side_and_are_logged_at_once(tmp_path):
