@@ -30,8 +30,9 @@ from fmkernels.paths import LINEAR, Path
 from fmkernels.training.interpolation import sample_path
 from fmkernels.training.losses import regression_loss
 from fmkernels.training.padding import replace_padding
+from fmkernels.training.weighting import ADAPTIVE_OFFSET
 
-_ADAPTIVE_OFFSETS = {"adaptive": 0.01, "adaptive_mean": 0.001}
+_ADAPTIVE_OFFSETS = {"adaptive": ADAPTIVE_OFFSET, "adaptive_mean": 0.001}
 
 
 class MeanFlowResult(NamedTuple):

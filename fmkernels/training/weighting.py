@@ -12,7 +12,7 @@ from fmkernels.paths import Path
 from fmkernels.paths.base import is_endpoint
 from fmkernels.training.loss_options import LossOptions, LossSpec
 
-_ADAPTIVE_OFFSET = 0.01
+ADAPTIVE_OFFSET = 0.01
 
 
 def compute_adaptive_operands(
@@ -22,7 +22,7 @@ def compute_adaptive_operands(
     sum_spec = LossSpec("sample_sum", loss.spec.penalty, None, loss.spec.has_weight, loss.spec.has_mask)
     with torch.no_grad():
         sums = run(build_program(sum_spec), operands)[0].detach()
-    return {"sample_sum": sums, "adaptive_weight": (sums + _ADAPTIVE_OFFSET) ** -loss.power}
+    return {"sample_sum": sums, "adaptive_weight": (sums + ADAPTIVE_OFFSET) ** -loss.power}
 
 
 def compute_noise_level(path: Path, t: Tensor | float, weighting: str) -> Tensor | float:
